@@ -1,0 +1,1 @@
+//! An RDMA transport for Open MPI on plain verbs.
