@@ -1,1 +1,3 @@
 //! An RDMA transport for Open MPI on plain verbs.
+
+pub mod protocol;

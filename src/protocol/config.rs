@@ -1,0 +1,132 @@
+//! The transport's settings, already checked. Their defaults are the product's.
+
+use std::time::Duration;
+
+/// The most entries in `receive_queues`.
+pub const MAX_QUEUES: usize = 8;
+/// The most buffers in one receive queue: it keeps frames in flight within a 16-bit sequence.
+pub const MAX_QUEUE_DEPTH: usize = 32768;
+/// The smallest and the largest message size that a receive queue may be given.
+pub const MESSAGE_BYTES_RANGE: std::ops::RangeInclusive<usize> = 32..=4 << 20;
+/// The smallest and the largest eager ring. Its size is a power of two.
+pub const RING_BYTES_RANGE: std::ops::RangeInclusive<usize> = 4096..=1 << 20;
+/// 16 KiB of user data, behind any of ob1's headers.
+pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + 112;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// One to [`MAX_QUEUES`] entries, in strictly ascending order of size.
+    pub queues: Vec<QueueSpec>,
+    /// One request in this many asks for a completion. From 1 to 1024.
+    pub signal_batch: usize,
+    /// Lowered to what the device offers.
+    pub max_inline_bytes: usize,
+    pub eager_rdma: EagerRdma,
+    /// Frames that a peer sends before it is offered a ring.
+    pub eager_rdma_threshold: u32,
+    /// The most peers that are offered a ring.
+    pub max_eager_rdma: usize,
+    pub ring_bytes: usize,
+    pub coalescing: bool,
+    /// Messages to one peer, with no progress call between them, that go at once.
+    pub coalescing_threshold: u32,
+    /// Do atomics on this process's memory with its CPU, even if the device has them.
+    pub software_atomics: bool,
+    /// The longest single put or get. Lowered to what both ports allow. At least 4096.
+    pub max_request_bytes: u64,
+    /// Requests in flight on one rail, over all peers. At least 4.
+    pub send_slots: usize,
+    /// The cap on each size class of send buffers, on each rail. A class has at least one buffer.
+    pub send_pool_bytes: usize,
+    /// The least size of a completion queue.
+    pub min_completions: usize,
+    /// The other processes of the job. It sizes completion queues, and pools under a memory limit.
+    pub expected_peers: usize,
+    /// The locked memory that the process may have, if that is limited.
+    pub memlock_bytes: Option<usize>,
+    /// How long a connection request is retried.
+    pub connect_timeout: Duration,
+    /// How long a connection may be silent before it is probed, if it ever is.
+    pub probe_interval: Option<Duration>,
+    /// How long closing waits for accepted sends.
+    pub close_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            queues: vec![QueueSpec::default_for(DEFAULT_MESSAGE_BYTES)],
+            signal_batch: 64,
+            max_inline_bytes: 256,
+            eager_rdma: EagerRdma::Automatic,
+            eager_rdma_threshold: 16,
+            max_eager_rdma: 16,
+            ring_bytes: 256 << 10,
+            coalescing: true,
+            coalescing_threshold: 3,
+            software_atomics: false,
+            max_request_bytes: 1 << 30,
+            send_slots: 4096,
+            send_pool_bytes: 8 << 20,
+            min_completions: 0,
+            expected_peers: 1,
+            memlock_bytes: None,
+            connect_timeout: Duration::from_secs(60),
+            probe_interval: Some(Duration::from_secs(10)),
+            close_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EagerRdma {
+    /// Only where the device promises to place a write's bytes in order.
+    Automatic,
+    Off,
+    /// Everywhere, with a checksum where the device makes no such promise.
+    On,
+}
+
+/// One entry of `receive_queues`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSpec {
+    /// The largest message that a buffer holds. The transport's header comes on top.
+    pub message_bytes: usize,
+    /// The number of buffers, from 1 to [`MAX_QUEUE_DEPTH`].
+    pub depth: usize,
+    /// Used buffers are posted again together, once there are this many: openib's `num - low`.
+    /// At least 1.
+    pub refill_batch: usize,
+    pub sharing: Sharing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// `P`: each peer has its own buffers.
+    PerPeer {
+        /// Credits owed before they are sent on their own. At least 1; lowered to the depth.
+        window: usize,
+        /// Extra buffers for those updates. Raised to what the window needs.
+        reserve: usize,
+    },
+    /// `S`: all peers share the buffers.
+    Shared {
+        /// Sends in flight to one peer. At least 1.
+        max_sends: usize,
+        /// The buffers that the first peer gets, at least 1. Later peers add more, up to the depth.
+        initial: usize,
+    },
+}
+
+impl QueueSpec {
+    /// The queue used when `receive_queues` is unset: about 2 MiB, growing with peers to 16 MiB.
+    pub fn default_for(message_bytes: usize) -> Self {
+        let initial = ((2 << 20) / message_bytes).clamp(4, 256);
+        Self {
+            message_bytes,
+            depth: initial * 8,
+            refill_batch: 16,
+            sharing: Sharing::Shared { max_sends: 128, initial },
+        }
+    }
+}

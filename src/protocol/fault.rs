@@ -1,0 +1,125 @@
+//! Everything that can go wrong, each with the words that a user reads.
+
+use std::io;
+
+use thiserror::Error;
+
+use super::card::{Name, Port};
+
+/// A verbs or rdma_cm call that failed.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[error("{call} failed: {}", io::Error::from_raw_os_error(*.errno))]
+pub struct DeviceError {
+    pub call: &'static str,
+    pub errno: i32,
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+pub enum Status {
+    #[error("the queue pair stopped")]
+    Flushed,
+    #[error("the peer stopped answering (transport retries exceeded)")]
+    RetriesExceeded,
+    #[error("the peer had no receive buffer")]
+    ReceiverNotReady,
+    #[error("the peer refused access to its memory")]
+    RemoteAccess,
+    /// Any other status, in the device's words.
+    #[error("a work request failed: {0}")]
+    Other(&'static str),
+}
+
+/// Bytes from a peer that break the protocol.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+pub enum WireError {
+    #[error("it speaks wire version {theirs}, and this build speaks version {ours}")]
+    Version { ours: u8, theirs: u8 },
+    #[error("bad {0}")]
+    Bad(&'static str),
+}
+
+/// Why a peer cannot be used.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+pub enum Fault {
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Completion(#[from] Status),
+    /// A connection or device event, in the library's words.
+    #[error("{event} (status {status})")]
+    Event { event: &'static str, status: i32 },
+    #[error("the local device is gone or has failed ({0})")]
+    DeviceLost(&'static str),
+    #[error("the peer closed the connection without finalizing")]
+    Disconnected,
+    #[error("the peer has finalized")]
+    Departed,
+    #[error("the connection request was not answered")]
+    Unanswered,
+    #[error("the peer has no room for another connection")]
+    PeerFull,
+    #[error("the completion queue of {entries} entries has no room for another connection")]
+    CompletionsFull { entries: usize },
+    #[error("the process already has {limit} queue pairs")]
+    TooManyQueuePairs { limit: usize },
+    #[error("{need_bytes} bytes of locked memory are needed, and the limit is {limit_bytes}")]
+    Memlock { need_bytes: usize, limit_bytes: usize },
+    #[error("the peer sent something invalid: {0}")]
+    Wire(#[from] WireError),
+    #[error("no port here can reach one of the peer's")]
+    NoRoute,
+    #[error("no port here can do atomics on the device that the peer names for them")]
+    NoAtomicRoute,
+    #[error("the receive queues hold {ours:?} bytes here and {theirs:?} there")]
+    QueuesDiffer { ours: Vec<u32>, theirs: Vec<u32> },
+}
+
+impl Fault {
+    /// What is most likely to cure it.
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Memlock { .. } => {
+                "Raise the limit with `ulimit -l`, in the shell or service that starts the ranks."
+            }
+            Self::Device(_) | Self::PeerFull | Self::TooManyQueuePairs { .. } => {
+                "Check `ulimit -l` and the device's limits on both hosts with `btl-verbs doctor`."
+            }
+            Self::CompletionsFull { .. } => {
+                "Raise btl_verbs_cq_size, or use shared or shallower btl_verbs_receive_queues."
+            }
+            Self::Completion(Status::RemoteAccess) => {
+                "Check that the program keeps a buffer or window until its transfers are complete."
+            }
+            Self::Completion(_) => {
+                "Check that the peer is still running and that the link is up. If small messages \
+                 pass and large ones fail, a switch has a smaller MTU: set btl_verbs_mtu."
+            }
+            Self::Event { .. } | Self::Unanswered | Self::NoRoute => {
+                "Check that the peer is still running, then test the path with `btl-verbs check`. \
+                 btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports."
+            }
+            Self::DeviceLost(_) => "Check this host's adapter and its kernel log.",
+            Self::Disconnected | Self::Departed => "Look for an earlier error from the peer.",
+            Self::Wire(_) => "Install the same build of btl-verbs on every host.",
+            Self::NoAtomicRoute => "Set btl_verbs_software_atomics=1 on every rank.",
+            Self::QueuesDiffer { .. } => {
+                "Give every rank the same btl_verbs_receive_queues, btl_verbs_eager_limit and \
+                 btl_verbs_max_send_size."
+            }
+        }
+    }
+}
+
+/// The end of a peer, reported once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub peer: Name,
+    pub fault: Fault,
+    /// The local rail on which it happened.
+    pub rail: usize,
+    /// The peer's port, if its card has been read.
+    pub remote: Option<Port>,
+    /// Whether a connection to the peer was ever made.
+    pub ever_connected: bool,
+}
