@@ -1,3 +1,4 @@
 //! An RDMA transport for Open MPI on plain verbs.
 
 pub mod protocol;
+pub mod verbs;
