@@ -1,0 +1,247 @@
+//! QEMU guests with software RDMA devices.
+//!
+//! A guest is emulated, sees the host's files through a layer that is thrown away, and has no
+//! link to anything but its twin. Link N is `netN`, with the address 198.18.N.1 in `guest-a` and
+//! 198.18.N.2 in `guest-b`, and carries the device `rxeN` or `siwN`. Open MPI's daemons talk over
+//! a link of their own, `control`, so that a fault on `netN` hits only the transport.
+
+use std::io::Write;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cache::{self, built_by_script, script, workspace};
+use crate::command::Command;
+use crate::running::{POLL_INTERVAL, Running, Supervisor, read_record, status_of};
+use crate::scratch::Scratch;
+
+pub(crate) const NAMES: [&str; 2] = ["guest-a", "guest-b"];
+
+const BOOT_ATTEMPTS: usize = 3;
+const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
+const CONSOLE_TAIL_LINES: usize = 60;
+
+/// Emulating AVX is slower than doing without.
+const MACHINE: &str = "-accel tcg,thread=multi -cpu max,-avx,-avx2 -nodefaults -display none \
+                       -no-reboot -nic none -device virtio-serial";
+
+/// `guest-setup.sh` starts the other CPUs, and says why.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off maxcpus=1 \
+                              tsc=reliable clocksource=tsc no_timer_check cryptomgr.notests \
+                              init_on_alloc=0 norandmaps nokaslr audit=0 lsm=capability";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    /// Soft-RoCE.
+    Rxe,
+    /// Soft-iWARP.
+    Siw,
+}
+
+impl Driver {
+    /// The kernel's name for it, and the stem of its devices' names.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rxe => "rxe",
+            Self::Siw => "siw",
+        }
+    }
+}
+
+/// What to boot, as in `Guests { driver: Driver::Siw, ..Guests::two() }`.
+#[derive(Clone, Debug)]
+pub struct Guests {
+    pub two: bool,
+    pub driver: Driver,
+    /// In each guest, each on a link of its own.
+    pub devices: usize,
+    /// Of the links. Soft-RoCE takes the largest RDMA MTU that fits.
+    pub mtu_bytes: u32,
+    /// In each guest.
+    pub cpus: usize,
+    pub memory_mib: u32,
+}
+
+impl Guests {
+    pub fn one() -> Self {
+        Self {
+            two: false,
+            driver: Driver::Rxe,
+            devices: 1,
+            mtu_bytes: 9000,
+            cpus: 2,
+            memory_mib: 4096,
+        }
+    }
+
+    pub fn two() -> Self {
+        Self { two: true, cpus: 1, ..Self::one() }
+    }
+
+    fn count(&self) -> usize {
+        1 + usize::from(self.two)
+    }
+
+    pub(crate) fn boot(&self, scratch: &Scratch) -> Result<Vec<Guest>> {
+        ensure!(
+            (1..=16).contains(&self.devices),
+            "a guest has 1 to 16 devices, not {}",
+            self.devices
+        );
+        let image = Image::build(self.driver)?;
+        for _ in 1..BOOT_ATTEMPTS {
+            match self.boot_once(&image, scratch) {
+                Err(error) if error.to_string().contains("Kernel panic") => {
+                    eprintln!("bed: booting again, because {error}");
+                }
+                outcome => return outcome,
+            }
+        }
+        self.boot_once(&image, scratch)
+    }
+
+    fn boot_once(&self, image: &Image, scratch: &Scratch) -> Result<Vec<Guest>> {
+        let wires = scratch.fresh_directory()?;
+        let mut guests = Vec::new();
+        for index in 0..self.count() {
+            let qemu = self.qemu(image, scratch.path()).args(self.links(index, &wires));
+            let guest = Guest::launch(qemu, scratch.fresh_name())?;
+            while self.two && !wires.join(self.devices.to_string()).exists() {
+                ensure!(guest.is_alive(), "QEMU did not start\n{}", guest.last_words());
+                thread::sleep(POLL_INTERVAL);
+            }
+            guests.push(guest);
+        }
+        for (index, guest) in guests.iter().enumerate() {
+            let setup = self.setup(index, image, scratch.path())?;
+            Running::start(&setup, Some(guest), scratch.fresh_name())?.wait()?.checked()?;
+        }
+        Ok(guests)
+    }
+
+    fn qemu(&self, image: &Image, share: &Path) -> Command {
+        let share = share.display();
+        let export = "local,security_model=none,multidevs=remap";
+        Command::new("qemu-system-x86_64")
+            .args(MACHINE.split_whitespace())
+            .args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()])
+            .arg("-kernel")
+            .arg(&image.kernel)
+            .arg("-initrd")
+            .arg(&image.initrd)
+            .args(["-append", &format!("{KERNEL_OPTIONS} share={share}")])
+            .args(["-virtfs", &format!("{export},mount_tag=host,path=/,readonly=on")])
+            .args(["-virtfs", &format!("{export},mount_tag=share,path={share}")])
+            .time_limit(LIFETIME)
+    }
+
+    /// QEMU's options for the control link and one link per device. The first guest listens.
+    fn links(&self, index: usize, wires: &Path) -> Vec<String> {
+        let links = if self.two { 1 + self.devices } else { 0 };
+        let (listens, wires) = (if index == 0 { "on" } else { "off" }, wires.display());
+        let options = |link| {
+            [
+                "-netdev".into(),
+                format!(
+                    "stream,id=n{link},server={listens},addr.type=unix,addr.path={wires}/{link}"
+                ),
+                "-device".into(),
+                format!(
+                    "virtio-net-pci,netdev=n{link},romfile=,mac=52:54:00:00:{link:02x}:0{index}"
+                ),
+            ]
+        };
+        (0..links).flat_map(options).collect()
+    }
+
+    fn setup(&self, index: usize, image: &Image, share: &Path) -> Result<Command> {
+        let reachable = [cache::root()?, workspace().into(), env::current_dir()?];
+        Ok(Command::new(script("guest-setup.sh"))
+            .arg(NAMES[index])
+            .args([index + 1, self.count()].map(|number| number.to_string()))
+            .args([self.driver.name(), &self.devices.to_string(), &self.mtu_bytes.to_string()])
+            .args(reachable.iter().flat_map(|path| path.ancestors()))
+            .arg(share)
+            .env("SIW_MODULE", image.siw_module.clone().unwrap_or_default())
+            .time_limit(Duration::from_secs(240)))
+    }
+}
+
+struct Image {
+    kernel: PathBuf,
+    initrd: PathBuf,
+    siw_module: Option<PathBuf>,
+}
+
+impl Image {
+    fn build(driver: Driver) -> Result<Self> {
+        let kernel = built_by_script("kernel", &[], ())?;
+        let init = [fs::read(script("guest-init.sh"))?, fs::read(script("guest-serve.sh"))?];
+        let initrd = built_by_script("initrd", &[&kernel, &script("")], (&kernel, init))?;
+        let siw_module = match driver {
+            Driver::Rxe => None,
+            Driver::Siw => Some(built_by_script("siw", &[&kernel], &kernel)?.join("siw.ko")),
+        };
+        Ok(Self { kernel: kernel.join("vmlinuz"), initrd: initrd.join("initrd"), siw_module })
+    }
+}
+
+/// One running QEMU, whose standard output is the guest's console.
+pub(crate) struct Guest {
+    qemu: Mutex<Option<Supervisor>>,
+    record: PathBuf,
+    control: UnixStream,
+}
+
+impl Guest {
+    fn launch(qemu: Command, record: PathBuf) -> Result<Self> {
+        let socket = record.with_extension("socket");
+        let listener = UnixListener::bind(&socket)?;
+        listener.set_nonblocking(true)?;
+        let qemu = qemu
+            .args(["-serial", "stdio", "-chardev"])
+            .arg(format!("socket,id=control,path={}", socket.display()))
+            .args(["-device", "virtserialport,chardev=control"]);
+        let qemu = Mutex::new(Some(Supervisor::spawn(&qemu, &record)?));
+        loop {
+            if let Ok((control, _)) = listener.accept() {
+                return Ok(Self { qemu, record, control });
+            }
+            ensure!(
+                status_of(&record).is_none(),
+                "QEMU did not start: {}",
+                read_record(&record, "err")
+            );
+            thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// Has the guest start `script`, by way of `file` in the shared directory.
+    pub(crate) fn submit(&self, file: &Path, script: &str) -> Result<()> {
+        fs::write(file, script)?;
+        // One write, so that lines from different threads do not mix.
+        (&self.control)
+            .write_all(format!("{}\n", file.display()).as_bytes())
+            .with_context(|| format!("the guest is dead\n{}", self.last_words()))
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        status_of(&self.record).is_none()
+    }
+
+    pub(crate) fn kill(&self) {
+        self.qemu.lock().expect("nothing panics under this lock").take();
+    }
+
+    /// The end of the console, and whatever QEMU itself said.
+    pub(crate) fn last_words(&self) -> String {
+        let console = read_record(&self.record, "out");
+        let lines: Vec<_> = console.lines().collect();
+        let tail = lines[lines.len().saturating_sub(CONSOLE_TAIL_LINES)..].join("\n");
+        format!("--- console\n{tail}\n--- QEMU\n{}", read_record(&self.record, "err"))
+    }
+}
