@@ -1,4 +1,5 @@
 //! An RDMA transport for Open MPI on plain verbs.
 
 pub mod protocol;
+pub mod settings;
 pub mod verbs;

@@ -1,0 +1,219 @@
+//! Turns the text of MCA parameters into checked settings.
+//!
+//! Every parameter is registered with Open MPI as a string and read here, so that a value means
+//! the same in every version of Open MPI and to the `btl-verbs` command.
+
+#![forbid(unsafe_code)]
+
+pub mod file;
+mod names;
+mod queues;
+mod sizes;
+mod table;
+mod value;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use file::names_in_file;
+pub use names::{OPENIB_PREFIX, PREFIX, RETIRED, misspellings, parameter_named, why_ignored};
+pub use queues::{QueueError, parse_receive_queues, receive_queues_text};
+pub use table::{PARAMETERS, Parameter};
+
+use crate::protocol::config::{Config, DEFAULT_MESSAGE_BYTES};
+use crate::verbs::Options;
+use table::{Draft, RIVALS};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// The caller fills in `memlock_bytes` and `expected_peers`.
+    pub transport: Config,
+    pub ports: Options,
+    pub module: ModuleSettings,
+    pub require: bool,
+    pub summary: bool,
+    pub stall_report: Option<Duration>,
+    pub warn_nonexistent_if: bool,
+    /// Settings that were accepted but are unlikely to be what the user meant.
+    pub warnings: Vec<String>,
+    /// One `name = value (origin)` line for each parameter.
+    pub effective: Vec<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transport: Config::default(),
+            ports: Options::default(),
+            module: ModuleSettings::default(),
+            require: false,
+            summary: false,
+            stall_report: None,
+            warn_nonexistent_if: true,
+            warnings: Vec::new(),
+            effective: Vec::new(),
+        }
+    }
+}
+
+/// What the module tells Open MPI about itself. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModuleSettings {
+    pub eager_limit: usize,
+    pub rndv_eager_limit: usize,
+    pub max_send_size: usize,
+    pub rdma_pipeline_send_length: usize,
+    pub rdma_pipeline_frag_size: usize,
+    /// `None` leaves it to the caller, who knows whether registrations are cached.
+    pub min_rdma_pipeline_size: Option<usize>,
+    pub exclusivity: u32,
+    /// In microseconds.
+    pub latency: u32,
+    /// In Mb/s. `None` takes the ports' speed.
+    pub bandwidth: Option<u32>,
+    pub put: bool,
+    pub get: bool,
+    pub atomics: bool,
+}
+
+impl Default for ModuleSettings {
+    fn default() -> Self {
+        Self {
+            eager_limit: DEFAULT_MESSAGE_BYTES,
+            rndv_eager_limit: DEFAULT_MESSAGE_BYTES,
+            max_send_size: DEFAULT_MESSAGE_BYTES,
+            rdma_pipeline_send_length: 1 << 20,
+            rdma_pipeline_frag_size: 1 << 20,
+            min_rdma_pipeline_size: None,
+            exclusivity: 1024,
+            latency: 4,
+            bandwidth: None,
+            put: true,
+            get: true,
+            atomics: true,
+        }
+    }
+}
+
+/// A parameter's text, and where the user set it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Given {
+    pub value: String,
+    pub origin: String,
+}
+
+/// A setting under the name that the user typed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Typed {
+    pub name: String,
+    pub given: Given,
+}
+
+impl fmt::Display for Typed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} = {:?} ({})", self.name, self.given.value, self.given.origin)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{setting} must be {expected}")]
+    Value { setting: Box<Typed>, expected: String },
+    #[error("{} and {} are both set, but only one of them may be", .0[0], .0[1])]
+    Rivals(Box<[Typed; 2]>),
+}
+
+/// Reads every parameter. `lookup` takes a full name and answers `None` if it is unset.
+pub fn resolve(lookup: impl FnMut(&str) -> Option<Given>) -> Result<Settings, Error> {
+    let chosen = Chosen::gather(lookup)?;
+    let mut draft = Draft::default();
+    for (parameter, typed) in &chosen.0 {
+        (parameter.apply)(&mut draft, typed.text()).map_err(|expected| typed.refused(expected))?;
+    }
+    let Draft { mut settings, sizes } = draft;
+    settings.transport.queues = sizes.fit(&mut settings.module).map_err(|misfit| {
+        let [limit, queues] = [misfit.limit, "receive_queues"]
+            .map(|name| chosen.get(name).expect("a default gives way, so both were set"));
+        limit.refused(format!(
+            "at most {}, the largest size in {queues}",
+            misfit.largest_queue_bytes
+        ))
+    })?;
+    settings.warnings.extend(chosen.get("ib_timeout").and_then(|it| slow_timeout(it, &settings)));
+    settings.effective = PARAMETERS.iter().map(|it| chosen.describe(it, &settings)).collect();
+    Ok(settings)
+}
+
+impl Typed {
+    fn text(&self) -> &str {
+        value::bare(&self.given.value)
+    }
+
+    fn asks_for_default(&self) -> bool {
+        self.text().is_empty() || self.text().eq_ignore_ascii_case("auto")
+    }
+
+    fn is_openibs(&self) -> bool {
+        self.name.starts_with(OPENIB_PREFIX)
+    }
+
+    fn refused(&self, expected: String) -> Error {
+        Error::Value { setting: Box::new(self.clone()), expected }
+    }
+}
+
+/// The parameters that the user set, each under the name that takes precedence.
+struct Chosen(Vec<(&'static Parameter, Typed)>);
+
+impl Chosen {
+    fn gather(mut lookup: impl FnMut(&str) -> Option<Given>) -> Result<Self, Error> {
+        let mut typed = |name: String| Some(Typed { given: lookup(&name)?, name });
+        let found = PARAMETERS.iter().filter_map(|parameter| {
+            let typed = parameter.full_names().find_map(&mut typed)?;
+            (!typed.asks_for_default()).then_some((parameter, typed))
+        });
+        let mut chosen = Self(found.collect());
+        for pair in RIVALS {
+            let [Some(one), Some(other)] = pair.map(|name| chosen.get(name).cloned()) else {
+                continue;
+            };
+            if one.is_openibs() == other.is_openibs() {
+                return Err(Error::Rivals(Box::new([one, other])));
+            }
+            // A site's old if_exclude must not stop a user's new if_include.
+            let overruled = if one.is_openibs() { one } else { other };
+            chosen.0.retain(|(_, typed)| *typed != overruled);
+        }
+        Ok(chosen)
+    }
+
+    fn get(&self, name: &str) -> Option<&Typed> {
+        self.0.iter().find(|(parameter, _)| parameter.name == name).map(|(_, typed)| typed)
+    }
+
+    fn describe(&self, parameter: &Parameter, settings: &Settings) -> String {
+        let typed = self.get(parameter.name);
+        let value = match parameter.name {
+            "eager_limit" => settings.module.eager_limit.to_string(),
+            "rndv_eager_limit" => settings.module.rndv_eager_limit.to_string(),
+            "max_send_size" => settings.module.max_send_size.to_string(),
+            "receive_queues" => receive_queues_text(&settings.transport.queues),
+            _ => typed.map_or(parameter.default, Typed::text).into(),
+        };
+        let origin = match typed {
+            None => "default".into(),
+            Some(typed) if typed.is_openibs() => format!("{}, {}", typed.name, typed.given.origin),
+            Some(typed) => typed.given.origin.clone(),
+        };
+        format!("{PREFIX}{} = {value} ({origin})", parameter.name)
+    }
+}
+
+/// People take the exponent for seconds, and then a lost peer looks like a hang.
+fn slow_timeout(typed: &Typed, settings: &Settings) -> Option<String> {
+    let try_seconds = 4.096e-6 * f64::from(settings.ports.timeout_exponent).exp2();
+    let minutes = try_seconds * f64::from(settings.ports.retry_count + 1) / 60.0;
+    (minutes > 60.0).then(|| {
+        format!("{typed} is an exponent: a lost peer will be noticed after {minutes:.0} minutes")
+    })
+}

@@ -1,0 +1,47 @@
+//! Makes the message limits and the receive queues agree with each other and with ob1.
+
+use super::ModuleSettings;
+use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
+
+/// ob1 refuses an eager limit below its largest header: 56 bytes in 4.1, and more in 5.0.
+pub const MIN_EAGER_LIMIT: usize = 96;
+/// Holds any of ob1's control messages, with a registration handle behind it.
+pub const MIN_SEND_SIZE: usize = 128;
+
+/// The sizes that depend on each other. Each is `None` unless the user set it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    pub eager_limit: Option<usize>,
+    pub rndv_eager_limit: Option<usize>,
+    pub max_send_size: Option<usize>,
+    pub queues: Option<Vec<QueueSpec>>,
+}
+
+/// The limit that the largest receive queue is too small for.
+pub struct Misfit {
+    pub limit: &'static str,
+    pub largest_queue_bytes: usize,
+}
+
+impl Sizes {
+    /// Fills in `module`'s limits and returns the queues. A default gives way to what was set.
+    pub fn fit(self, module: &mut ModuleSettings) -> Result<Vec<QueueSpec>, Misfit> {
+        let largest = self.queues.iter().flatten().map(|queue| queue.message_bytes).max();
+        let room = largest.unwrap_or(usize::MAX);
+        let limits = [("eager_limit", self.eager_limit), ("max_send_size", self.max_send_size)];
+        if let Some((limit, _)) = limits.into_iter().find(|(_, bytes)| *bytes > Some(room)) {
+            return Err(Misfit { limit, largest_queue_bytes: room });
+        }
+        let default = DEFAULT_MESSAGE_BYTES.min(room);
+        let send_size = self.max_send_size.unwrap_or(default).max(MIN_SEND_SIZE);
+        let eager_limit = self.eager_limit.unwrap_or(default.min(send_size)).max(MIN_EAGER_LIMIT);
+        module.eager_limit = eager_limit;
+        module.rndv_eager_limit = self.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit);
+        module.max_send_size = send_size.max(eager_limit);
+        // ob1 subtracts these two from a pipelined message's length.
+        let least_pipelined = eager_limit + module.rdma_pipeline_send_length;
+        module.min_rdma_pipeline_size =
+            module.min_rdma_pipeline_size.map(|bytes| bytes.max(least_pipelined));
+        Ok(self.queues.unwrap_or_else(|| vec![QueueSpec::default_for(module.max_send_size)]))
+    }
+}
