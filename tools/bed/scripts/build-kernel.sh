@@ -11,8 +11,14 @@ wanted=(
 
 package=$(apt-cache depends linux-image-6.12-amd64 | grep -om1 'linux-image-6\.12\..*')
 release=${package#linux-image-}
-apt-get download "$package"
-dpkg-deb --extract ./*.deb unpacked
+base=${release%-amd64}
+
+# The headers are for building siw later, when Debian may have replaced this kernel.
+apt-get download "$package" "linux-headers-$release" "linux-headers-$base-common" "linux-kbuild-$base" || {
+    echo "The package lists may be out of date: run apt-get update." >&2
+    exit 1
+}
+dpkg-deb --extract linux-image-*.deb unpacked
 depmod --basedir unpacked "$release"
 
 mkdir modules
@@ -24,4 +30,4 @@ done <modules/order
 
 mv "unpacked/boot/vmlinuz-$release" vmlinuz
 echo "$release" >release
-rm -r unpacked ./*.deb
+rm -r unpacked linux-image-*.deb

@@ -1,11 +1,9 @@
 #!/bin/bash
-# Builds siw.ko, which Debian's kernel leaves out, from Debian's source package of that kernel.
+# Builds siw.ko, which Debian's kernel leaves out, from Debian's source package of that series.
 # Usage: build-siw.sh KERNEL_DIRECTORY
 set -euo pipefail
 
 release=$(cat "$1/release")
-base=${release%-amd64}
-version=$(apt-cache show "linux-headers-$release" | sed -n 's/^Version: //p' | sed -n 1p)
 result=$PWD/siw.ko
 
 # Kbuild cannot work under a path with spaces, which the cache's may have.
@@ -13,9 +11,8 @@ work=$(mktemp -d /tmp/siw.XXXXXX)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-apt-get download "linux-headers-$release" "linux-headers-$base-common" "linux-kbuild-$base" \
-    "linux-source-6.12=$version"
-for package in ./*.deb; do
+apt-get download linux-source-6.12
+for package in ./*.deb "$1"/*.deb; do
     dpkg-deb --extract "$package" .
 done
 mkdir siw

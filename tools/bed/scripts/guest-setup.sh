@@ -39,6 +39,8 @@ done
 # An ordinary user must reach the project and the cache, even under root's home.
 chmod a+x "$@"
 
+# rsh-guest.sh needs its client even where another tree covers /usr.
+cp /bin/busybox /run/
 [ "$number" = 1 ] || busybox nc -l -l -p 514 -e /bin/sh >/dev/null 2>&1 &
 
 # The kernel patches its own text as modules and devices appear. With several emulated CPUs

@@ -7,4 +7,4 @@ export BED_REMOTE_COMMAND="$*"
     export -p
     # shellcheck disable=SC2016 # The other guest's shell expands these.
     echo 'cd "$PWD" && eval "exec $BED_WRAPPER" '\''sh -c "$BED_REMOTE_COMMAND"'\'' </dev/null 2>&1'
-} | busybox nc "$host" 514
+} | /run/busybox nc "$host" 514

@@ -42,7 +42,7 @@ pub struct Bed {
 }
 
 /// The name of a device of the host's that has an active port.
-fn active_host_device() -> Option<String> {
+pub(crate) fn active_host_device() -> Option<String> {
     let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
     let is_active = |port: fs::DirEntry| {
         fs::read_to_string(port.path().join("state")).is_ok_and(|state| state.contains("ACTIVE"))

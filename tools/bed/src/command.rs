@@ -28,6 +28,7 @@ pub struct Command {
     pub(crate) time_limit: Duration,
     pub(crate) directory: Option<PathBuf>,
     pub(crate) tree: Option<PathBuf>,
+    pub(crate) private_network: bool,
     pub(crate) user_memlock_bytes: Option<u64>,
 }
 
@@ -48,6 +49,7 @@ impl Command {
             time_limit: Duration::from_secs(120),
             directory: None,
             tree: None,
+            private_network: false,
             user_memlock_bytes: None,
         }
     }
@@ -94,9 +96,12 @@ impl Command {
         self.env("HOME", "/tmp")
     }
 
-    /// The words that enter the tree and give up root.
+    /// The words that enter namespaces and give up root.
     fn wrapper(&self) -> Vec<String> {
         let mut words = Vec::new();
+        if self.private_network {
+            words.push(text(script("private-network.sh")));
+        }
         if let Some(tree) = &self.tree {
             words.extend([text(script("enter-tree.sh")), text(tree)]);
         }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::bed::{Bed, Kind};
-use crate::cache::script;
 use crate::command::{Command, text};
 use crate::guest::NAMES;
 use crate::open_mpi::OpenMpi;
@@ -193,46 +192,5 @@ fn two_hosts(bed: &Bed) -> Option<[&'static str; 2]> {
         Kind::Guests { options, .. } if options.two => Some(NAMES),
         Kind::Adapter { options, .. } if options.two_daemons => Some(["127.0.0.2", "127.0.0.3"]),
         _ => None,
-    }
-}
-
-impl OpenMpi {
-    /// Gives `command` the environment in which `mpirun` starts quickly and stays inside `bed`.
-    pub fn prepare_launch(&self, mut command: Command, bed: &Bed) -> Result<Command> {
-        let (agent, link) = match bed.kind {
-            Kind::Guests { .. } => ("rsh-guest.sh", "control"),
-            _ => {
-                command = command.env("TMPDIR", bed.fresh_directory()?);
-                ("rsh-local.sh", "lo")
-            }
-        };
-        // Open MPI splits the agent's path at spaces.
-        let agent_link = bed.fresh_directory()?.join("agent");
-        std::os::unix::fs::symlink(script(agent), &agent_link)?;
-        let agent = text(agent_link);
-
-        let launcher: &[(&str, &str)] = if self.is_5_or_later() {
-            &[
-                ("PRTE_MCA_plm_ssh_agent", &agent),
-                ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),
-                ("PRTE_MCA_prte_if_include", link),
-            ]
-        } else {
-            &[
-                ("OMPI_MCA_plm_rsh_agent", &agent),
-                ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
-                ("OMPI_MCA_oob_tcp_if_include", link),
-            ]
-        };
-        let common = [
-            ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-            ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-            // hwloc's plug-ins load graphics, XML and PCI libraries, to find nothing that matters here.
-            ("HWLOC_PLUGINS_PATH", "/nonexistent"),
-        ];
-        Ok(launcher
-            .iter()
-            .chain(&common)
-            .fold(command, |command, (name, value)| command.env(name, value)))
     }
 }

@@ -16,6 +16,7 @@ mod cache;
 mod command;
 mod guest;
 mod job;
+mod launch;
 mod open_mpi;
 mod running;
 mod scratch;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::str::FromStr;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -48,12 +49,12 @@ fn run(mut parser: lexopt::Parser) -> Result<ExitCode> {
     let program = loop {
         match parser.next()?.context("no command to run")? {
             Long("driver") => guests.driver = driver(&parser.value()?.string()?)?,
-            Long("devices") => guests.devices = parser.value()?.parse()?,
-            Long("mtu") => guests.mtu_bytes = parser.value()?.parse()?,
+            Long("devices") => guests.devices = number(&mut parser)?,
+            Long("mtu") => guests.mtu_bytes = number(&mut parser)?,
             Long("two") => guests = Guests { two: true, cpus: Guests::two().cpus, ..guests },
             Long("debian13") => debian13 = true,
             Long("plugin") => with_plugin = true,
-            Long("time-limit") => limit_seconds = parser.value()?.parse()?,
+            Long("time-limit") => limit_seconds = number(&mut parser)?,
             Value(program) => break program,
             other => bail!("{}\n{USAGE}", other.unexpected()),
         }
@@ -68,6 +69,11 @@ fn run(mut parser: lexopt::Parser) -> Result<ExitCode> {
     let bed = Bed::guests(&guests)?;
     let command = mpi.prepare_launch(command, &bed)?.time_limit(Duration::from_secs(limit_seconds));
     relay(bed.start(&command)?)
+}
+
+fn number<T: FromStr>(parser: &mut lexopt::Parser) -> Result<T> {
+    let value = parser.value()?.string()?;
+    value.parse().ok().with_context(|| format!("{value:?} is not a whole number"))
 }
 
 fn driver(name: &str) -> Result<Driver> {

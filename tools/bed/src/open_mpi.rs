@@ -73,7 +73,7 @@ impl OpenMpi {
         if let Origin::Tree(tree) = &self.origin {
             command.tree = Some(tree.clone());
             // The host's own additions to the path would hide the tree's programs.
-            command = command.env("PATH", "/usr/bin:/usr/sbin");
+            command = command.env("PATH", "/usr/bin:/usr/sbin:/sbin");
         }
         command
     }
