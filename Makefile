@@ -1,0 +1,55 @@
+# The front door. Each target first installs the Debian packages that it needs and lacks.
+#
+#   MPICC=PATH        the Open MPI to build for (mpicc)
+#   OMPI_SOURCE=DIR   its configured source, if it was installed without its internal headers
+#   PREFIX=DIR        install in DIR/lib/openmpi instead of ~/.openmpi/components
+#   DESTDIR=DIR       put DIR in front of every installed path
+
+# Paths reach the recipes through the environment, so that spaces and quotes stay text.
+# Not every shell expands the tilde in `make PREFIX=~/dir`.
+expand_tilde = $(subst <start>,,$(subst <start>~/,$(HOME)/,<start>$(1)))
+$(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR,$(if $($(name)), \
+	$(eval override $(name) := $$(call expand_tilde,$$(value $(name))))$(eval export $(name))))
+
+export BUILT := $(or $(CARGO_TARGET_DIR),target)/release
+export COMPONENTS := $(DESTDIR)$(if $(PREFIX),$(PREFIX)/lib/openmpi,$(HOME)/.openmpi/components)
+
+C_WARNINGS := -Wall -Wextra -Werror
+
+.PHONY: build demo lint test test-full install uninstall
+.NOTPARALLEL:
+
+build:
+	@tools/install-packages build
+	cargo build --locked --release
+
+demo:
+	@tools/install-packages build guest
+	cargo build --locked --release --lib
+	cargo run --locked --quiet --package bed -- demo
+
+# build.rs compiles c_glue/ with CFLAGS; the other C files are whole MPI programs.
+lint:
+	@tools/install-packages build lint
+	cargo fmt --all --check
+	CFLAGS="$(C_WARNINGS)" cargo clippy --locked --workspace --all-targets -- -D warnings
+	git grep -lzE '^#!.*\b(ba)?sh$$' | xargs -0 shellcheck
+	git ls-files -z '*.c' ':!c_glue' | xargs -0 -n1 "$${MPICC:-mpicc}" $(C_WARNINGS) -O2 -S -o /dev/null
+
+test:
+	@tools/install-packages build guest test
+	cargo build --locked --release
+	cargo test --locked --workspace --no-fail-fast
+
+test-full:
+	@tools/install-packages build guest test test-full
+	cargo build --locked --release
+	cargo test --locked --workspace --no-fail-fast -- --include-ignored
+
+install: build
+	install -D -m 644 "$$BUILT/libmca_btl_verbs.so" "$$COMPONENTS/mca_btl_verbs.so"
+	@echo "Installed $$COMPONENTS/mca_btl_verbs.so"
+
+uninstall:
+	rm -f "$$COMPONENTS/mca_btl_verbs.so"
+	@rmdir "$$COMPONENTS" $(if $(PREFIX),,"$${COMPONENTS%/*}") 2>/dev/null || true
