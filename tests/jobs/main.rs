@@ -1,0 +1,17 @@
+//! Real MPI jobs over the plug-in, through `mpirun`. The programs are in `tests/programs`.
+//!
+//! The wide matrix of settings runs on the software adapter, and a share of it in guests, where
+//! everything is a thousand times slower. Ignored tests are the rest: `make test-full` runs them.
+
+mod bursts;
+mod costs;
+mod exits;
+mod fast_paths;
+mod memory;
+mod messages;
+mod one_sided;
+mod processes;
+mod series;
+mod settings;
+mod stage;
+mod threads;

@@ -1,0 +1,74 @@
+//! Windows and atomics, which osc/rdma must route over the plug-in with no setting.
+
+use crate::exits::methods;
+use crate::stage::{Cases, On, assert_unused, assert_used, on_beds};
+
+pub const WINDOWS: &str = "created_window allocated_window dynamic_window strided_window_access";
+pub const ATOMICS: &str = "fetch_and_add fetch_and_add_under_lock compare_and_swap accumulate \
+    exclusive_lock other_operations";
+
+pub fn scale(on: On) -> &'static str {
+    if on.is_emulated() { "count=10 largest=40000" } else { "count=300 largest=1000000" }
+}
+
+fn ranks(on: On) -> usize {
+    if matches!(on, On::TwoGuests | On::TwoNodeAdapter) { 4 } else { 3 }
+}
+
+on_beds!(every_window_works_in_every_mode: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
+fn every_window_works_in_every_mode(on: On) {
+    let shared = if ranks(on) == 3 { "shared_window" } else { "" };
+    let cases = Cases::new(&format!("{} {WINDOWS} {shared}", scale(on)));
+    assert_used(&cases.ranks(ranks(on)).summary(on), "puts gets");
+}
+
+on_beds!(windows_use_the_plugin_beside_shared_memory: two_node_adapter two_guests);
+fn windows_use_the_plugin_beside_shared_memory(on: On) {
+    let cases = Cases::new(&format!("{} allocated_window fetch_and_add", scale(on))).ranks(4);
+    let summary = cases.with(|job| job.mca("btl", "self,vader,verbs")).summary(on);
+    assert_used(&summary, "puts gets device_atomics");
+}
+
+on_beds!(device_atomics_give_exact_totals: adapter two_node_adapter soft_roce two_guests);
+fn device_atomics_give_exact_totals(on: On) {
+    let summary = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on)).summary(on);
+    assert_used(&summary, "device_atomics");
+    assert_unused(&summary, "software_atomics atomics_served");
+}
+
+on_beds!(software_atomics_give_exact_totals: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
+fn software_atomics_give_exact_totals(on: On) {
+    // Soft-iWARP has no atomics, and must need no setting.
+    let settings = if on == On::SoftIwarp { "" } else { "software_atomics=1" };
+    let cases = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on));
+    let summary = cases.set(settings).summary(on);
+    assert_used(&summary, "software_atomics atomics_served");
+    assert_unused(&summary, "device_atomics");
+}
+
+on_beds!(locks_and_data_cross_the_device_between_hosts: two_node_adapter two_guests);
+fn locks_and_data_cross_the_device_between_hosts(on: On) {
+    let count = 10;
+    // This case has no atomic of its own: the ones counted are those of its locks.
+    let summary = Cases::new(&format!("count={count} exclusive_lock")).ranks(4).summary(on);
+    for remote in [summary.rank(2), summary.rank(3)] {
+        assert!(remote.counter("puts") >= count && remote.counter("gets") >= count, "{remote:?}");
+        assert!(remote.counter("device_atomics") >= 2 * count, "{remote:?}");
+    }
+    assert!(summary.rank(0).counter("loopback_operations") >= 2 * count, "{summary:?}");
+}
+
+on_beds!(operations_finish_while_the_target_computes: two_node_adapter two_guests; full soft_roce soft_iwarp);
+fn operations_finish_while_the_target_computes(on: On) {
+    let cases = Cases::new("count=20 target_computes").ranks(ranks(on));
+    assert_used(&cases.summary(on), "puts gets");
+    let summary = cases.set("software_atomics=1").summary(on);
+    assert!(summary.rank(0).counter("atomics_served") >= 20, "{summary:?}");
+}
+
+on_beds!(a_rank_outside_mpi_accepts_connections: adapter soft_roce soft_iwarp);
+fn a_rank_outside_mpi_accepts_connections(on: On) {
+    for method in methods(on) {
+        Cases::new("connect_to_a_sleeper").set(method).pass(on);
+    }
+}

@@ -1,0 +1,64 @@
+//! Open MPI 5.0 from the same source, and a plug-in that was built for the other series.
+
+use crate::messages::every_case;
+use crate::one_sided::{ATOMICS, WINDOWS, scale};
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, assert_used, on_beds, take_turn};
+
+fn on_5(line: &str) -> Cases {
+    Cases::under(&DEBIAN_13_MPI, line)
+}
+
+on_beds!(open_mpi_5_carries_messages: adapter soft_roce; full unordered_adapter two_guests soft_iwarp);
+fn open_mpi_5_carries_messages(on: On) {
+    let summary = on_5(&every_case(on)).ranks(3).set("use_eager_rdma=1").summary(on);
+    assert_eq!(summary.total("messages_sent"), summary.total("messages_received"));
+    assert_used(&summary, "ring_arrivals packs gets");
+}
+
+on_beds!(open_mpi_5_carries_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
+fn open_mpi_5_carries_windows_and_atomics(on: On) {
+    let cases = on_5(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on)));
+    assert_used(&cases.ranks(3).summary(on), "puts gets device_atomics");
+}
+
+on_beds!(open_mpi_5_carries_threads_and_spawned_jobs: adapter; full soft_roce);
+fn open_mpi_5_carries_threads_and_spawned_jobs(on: On) {
+    let line = "threads counters count=20 largest=65536 threads_exchange threads_churn_memory \
+        isend_burst_then_sleep spawn accept spawn";
+    let report = on_5(line).with(|job| job.mca("mpi_yield_when_idle", 1)).pass(on);
+    assert!(report.during("threads_exchange", 0, "gets") > 0);
+    assert!(report.during("spawn", 0, "connections") > 0);
+}
+
+on_beds!(open_mpi_5_never_sends_stale_pages: ; full soft_roce);
+fn open_mpi_5_never_sends_stale_pages(on: On) {
+    assert_used(&on_5(crate::memory::REMAPS).summary(on), "gets");
+}
+
+on_beds!(sessions_can_be_opened_again: adapter soft_roce);
+fn sessions_can_be_opened_again(on: On) {
+    let summary = on_5("count=3 sessions").summary(on);
+    assert_eq!(summary.ranks.len(), 2 * 3, "{summary:?}");
+    assert!(summary.ranks.iter().all(|rank| rank.counter("messages_sent") > 0), "{summary:?}");
+}
+
+#[test]
+fn a_build_for_the_other_series_is_refused_naming_both_versions() {
+    assert!(!HOST_MPI.is_5_or_later(), "this needs Open MPI 4.1 on the host");
+    for (running, built_for) in [(&HOST_MPI, &DEBIAN_13_MPI), (&DEBIAN_13_MPI, &HOST_MPI)] {
+        let plugin = {
+            let _turn = take_turn();
+            built_for.plugin().unwrap()
+        };
+        let job = Cases::under(running, "ping_pong").job.components_in(plugin.parent().unwrap());
+        let output = On::Adapter.run(&job);
+        let names_both = |line: &str| {
+            line.starts_with("btl_verbs: ")
+                && line.contains(running.version())
+                && line.contains(built_for.version())
+        };
+        assert!(output.stderr.lines().any(names_both), "{output}");
+        assert!(!output.success() && !output.timed_out, "{output}");
+        assert!(!output.stderr.contains("Segmentation fault"), "{output}");
+    }
+}

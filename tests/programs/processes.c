@@ -1,0 +1,93 @@
+/* Peers that come and go: spawned jobs, connect and accept, and MPI Sessions. Each of the first two
+ * is one round, so that naming it many times shows the counters after every round. */
+#include "cases.h"
+
+enum { LARGE_BYTES = 100000 };
+
+static void swap_with(int peer, MPI_Comm communicator, int own_label, int peer_label) {
+    /* They stay mapped, so that a growing count of registrations is the transport's doing. */
+    static char outgoing[LARGE_BYTES], incoming[LARGE_BYTES];
+    for (size_t bytes = 10; bytes <= LARGE_BYTES; bytes *= 100) {
+        MPI_Status status;
+        fill(outgoing, bytes, seed_of(own_label, bytes));
+        memset(incoming, BLANK, bytes);
+        MPI_Sendrecv(outgoing, bytes, MPI_BYTE, peer, 0, incoming, bytes, MPI_BYTE, peer, 0,
+                     communicator, &status);
+        verify_message(incoming, bytes, seed_of(peer_label, bytes), &status);
+    }
+}
+
+/* The child is rank 0 of its own job, and must not be taken for rank 0 of its parents'. */
+enum { CHILD_LABEL = 1000 };
+
+static void talk_to_child(MPI_Comm child) {
+    swap_with(0, child, job.rank, CHILD_LABEL);
+    MPI_Comm_disconnect(&child);
+}
+
+static void talk_to_parents(MPI_Comm parents) {
+    int count;
+    MPI_Comm_remote_size(parents, &count);
+    for (int rank = 0; rank < count; rank++) swap_with(rank, parents, CHILD_LABEL, rank);
+    MPI_Comm_disconnect(&parents);
+}
+
+static MPI_Comm spawn_child(char *role) {
+    MPI_Comm child;
+    MPI_Comm_spawn(job.program, (char *[]){role, NULL}, 1, MPI_INFO_NULL, 0, WORLD, &child,
+                   MPI_ERRCODES_IGNORE);
+    return child;
+}
+
+CASE(spawn) { talk_to_child(spawn_child("spawned_child")); }
+
+CASE(spawned_child) {
+    MPI_Comm parents;
+    MPI_Comm_get_parent(&parents);
+    talk_to_parents(parents);
+}
+
+/* The client is a child that has already disconnected once. */
+CASE(accept) {
+    char port[MPI_MAX_PORT_NAME] = "";
+    MPI_Comm child = spawn_child("connecting_child");
+    if (job.rank == 0) {
+        MPI_Open_port(MPI_INFO_NULL, port);
+        MPI_Send(port, sizeof port, MPI_CHAR, 0, 0, child);
+    }
+    MPI_Comm_disconnect(&child);
+    MPI_Comm_accept(port, MPI_INFO_NULL, 0, WORLD, &child);
+    talk_to_child(child);
+    if (job.rank == 0) MPI_Close_port(port);
+}
+
+CASE(connecting_child) {
+    char port[MPI_MAX_PORT_NAME];
+    MPI_Comm parents;
+    MPI_Comm_get_parent(&parents);
+    MPI_Recv(port, sizeof port, MPI_CHAR, 0, 0, parents, MPI_STATUS_IGNORE);
+    MPI_Comm_disconnect(&parents);
+    MPI_Comm_connect(port, MPI_INFO_NULL, 0, WORLD, &parents);
+    talk_to_parents(parents);
+}
+
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+/* Closing the last session closes the transport, and the next session starts it again. */
+CASE_OF_KIND(sessions, BEFORE_INIT) {
+    for (int round = 0; round < job.count; round++) {
+        MPI_Session session;
+        MPI_Group group;
+        MPI_Comm all;
+        MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+        MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
+        MPI_Comm_rank(all, &job.rank);
+        MPI_Comm_size(all, &job.size);
+        for (int peer = 0; peer < job.size; peer++)
+            if (peer != job.rank) swap_with(peer, all, job.rank, peer);
+        MPI_Comm_free(&all);
+        MPI_Group_free(&group);
+        MPI_Session_finalize(&session);
+    }
+}
+#endif
