@@ -1,5 +1,35 @@
 //! `Fabric` on libibverbs and librdmacm. Every handle frees itself, and keeps its parents alive.
+//!
+//! `open` gathers `facts` about each port, lets `choice` judge them, and makes a `rail` of each
+//! port that passes. `fabric` then hands each call to the file that owns the mechanism.
 
+mod choice;
+mod device;
+mod events;
+mod fabric;
+mod facts;
+mod host;
+mod lists;
+mod memory;
+mod open;
 mod options;
+mod queue_pair;
+mod queues;
+mod rail;
+mod rdmacm;
+mod registrar;
+mod survey;
+mod sys;
+mod udcm;
+mod waiter;
 
+pub use fabric::{Caller, QueuePair, Verbs};
+pub use host::memlock_limit_bytes;
+pub use memory::{Buffer, Memory, View};
+pub use open::survey;
 pub use options::{BadSubnet, Filter, Options, Subnet};
+pub use queue_pair::Tuning;
+pub use queues::SharedQueue;
+pub use registrar::{Registrar, Registration, Rights};
+pub use survey::{Finding, Survey, Unusable};
+pub use waiter::Waiter;

@@ -1,0 +1,1 @@
+//! Ports as real hosts describe them.

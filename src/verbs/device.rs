@@ -1,0 +1,148 @@
+//! The host's RDMA devices, each opened with one protection domain.
+
+use std::ffi::{CStr, c_char};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::sys::{check, created};
+use crate::protocol::fault::DeviceError;
+
+/// The devices that libibverbs can drive. Those that were opened outlive the list.
+pub struct DeviceList {
+    raw: *mut *mut ibv_device,
+    count: usize,
+}
+
+impl DeviceList {
+    /// `None` on a host whose kernel has no RDMA support.
+    pub fn get() -> Option<Self> {
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        let raw = unsafe { ibv_get_device_list(&mut count) };
+        (!raw.is_null()).then(|| Self { raw, count: count as usize })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
+        // SAFETY: the list holds `count` devices, which last until it is freed.
+        (0..self.count).map(|index| Listed(unsafe { &**self.raw.add(index) }))
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and no `Listed` outlives it.
+        unsafe { ibv_free_device_list(self.raw) };
+    }
+}
+
+/// A device that is not yet open.
+pub struct Listed<'a>(&'a ibv_device);
+
+impl Listed<'_> {
+    pub fn name(&self) -> String {
+        text(&self.0.name)
+    }
+
+    /// Whether the device has reliable connected queue pairs, unlike EFA and usNIC.
+    pub fn is_reliable(&self) -> bool {
+        use ibv_transport_type::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP};
+        matches!(self.0.transport_type, IBV_TRANSPORT_IB | IBV_TRANSPORT_IWARP)
+    }
+
+    pub fn open(&self) -> Result<Arc<Device>, DeviceError> {
+        // SAFETY: the device is in a live list.
+        let raw = unsafe { ibv_open_device(ptr::from_ref(self.0).cast_mut()) };
+        let context = Context(created("ibv_open_device", raw)?);
+        let mut limits = MaybeUninit::zeroed();
+        // SAFETY: the context is open, and `limits` is writable.
+        check("ibv_query_device", unsafe { ibv_query_device(raw, limits.as_mut_ptr()) })?;
+        Ok(Arc::new(Device {
+            name: self.name(),
+            sysfs: text(&self.0.ibdev_path).into(),
+            iwarp: self.0.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            // SAFETY: the structure holds only numbers.
+            limits: unsafe { limits.assume_init() },
+            // SAFETY: the context is open.
+            domain: created("ibv_alloc_pd", unsafe { ibv_alloc_pd(raw) })?,
+            context,
+        }))
+    }
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|byte| byte.to_ne_bytes()[0]).collect();
+    CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+struct Context(*mut ibv_context);
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the context kept its `Device` alive, and is gone.
+        unsafe { ibv_close_device(self.0) };
+    }
+}
+
+pub struct Device {
+    pub name: String,
+    pub sysfs: PathBuf,
+    pub iwarp: bool,
+    pub limits: ibv_device_attr,
+    domain: *mut ibv_pd,
+    context: Context,
+}
+
+// SAFETY: libibverbs is thread safe, and these pointers never change.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn context(&self) -> *mut ibv_context {
+        self.context.0
+    }
+
+    pub fn domain(&self) -> *mut ibv_pd {
+        self.domain
+    }
+
+    pub fn has_atomics(&self) -> bool {
+        self.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
+    }
+
+    /// Readable when the device has an asynchronous event.
+    pub fn event_fd(&self) -> RawFd {
+        // SAFETY: the context is open.
+        unsafe { (*self.context()).async_fd }
+    }
+
+    /// Whether `context`, which another library opened, belongs to this device.
+    ///
+    /// # Safety
+    ///
+    /// `context` is null or open.
+    pub unsafe fn is(&self, context: *mut ibv_context) -> bool {
+        // SAFETY: an open context keeps its device alive.
+        !context.is_null() && text(unsafe { &(*(*context).device).name }) == self.name
+    }
+
+    pub fn query_port(&self, number: u8) -> Result<ibv_port_attr, DeviceError> {
+        // SAFETY: the structure holds only numbers.
+        let mut port: ibv_port_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and the call fills a prefix of `port`.
+        let status = unsafe { ibv_query_port(self.context(), number, (&raw mut port).cast()) };
+        check("ibv_query_port", status).map(|()| port)
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything made in the domain kept this `Device` alive, and is gone.
+        unsafe { ibv_dealloc_pd(self.domain) };
+    }
+}

@@ -1,0 +1,155 @@
+//! What the kernel says about this host and process: network devices, CPUs and limits.
+
+use std::ffi::CStr;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
+use std::{fs, iter, mem, ptr};
+
+use super::options::Subnet;
+
+/// A network device in this process's network namespace.
+#[derive(Clone, Debug, Default)]
+pub struct Netdev {
+    pub name: String,
+    pub index: u32,
+    /// 6 bytes on Ethernet, and 20 on IPoIB.
+    pub hardware_address: Vec<u8>,
+    /// The partition of an IPoIB device.
+    pub pkey: Option<u16>,
+    pub addresses: Vec<Subnet>,
+}
+
+pub fn netdevs() -> Vec<Netdev> {
+    let mut list = ptr::null_mut();
+    // SAFETY: `list` is writable.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Vec::new();
+    }
+    let mut netdevs: Vec<Netdev> = Vec::new();
+    // SAFETY: the entries last until the list is freed.
+    let entry_at = |entry: *mut libc::ifaddrs| unsafe { entry.as_ref() };
+    for entry in iter::successors(entry_at(list), |entry| entry_at(entry.ifa_next)) {
+        // SAFETY: every entry has a name.
+        let label = unsafe { CStr::from_ptr(entry.ifa_name) }.to_string_lossy();
+        // A second IPv4 address may be labelled `eth0:1`.
+        let name = label.split(':').next().unwrap_or_default();
+        let position = netdevs.iter().position(|netdev| netdev.name == name).unwrap_or_else(|| {
+            netdevs.push(Netdev { name: name.to_owned(), ..Netdev::default() });
+            netdevs.len() - 1
+        });
+        // SAFETY: the entry came from `getifaddrs`.
+        unsafe { netdevs[position].learn(entry) };
+    }
+    // SAFETY: nothing borrows from the list any more.
+    unsafe { libc::freeifaddrs(list) };
+    netdevs
+}
+
+impl Netdev {
+    /// # Safety
+    ///
+    /// `entry` is in a live list from `getifaddrs`.
+    unsafe fn learn(&mut self, entry: &libc::ifaddrs) {
+        // SAFETY: each address is null or as long as its family demands. A link's address is
+        // `sll_halen` bytes long, even where that overruns the declared field.
+        unsafe {
+            if let (Some(address), Some(mask)) = (ip(entry.ifa_addr), ip(entry.ifa_netmask)) {
+                let prefix_bits = match mask {
+                    IpAddr::V4(mask) => mask.to_bits().leading_ones(),
+                    IpAddr::V6(mask) => mask.to_bits().leading_ones(),
+                };
+                self.addresses.push(Subnet { address, prefix_bits: prefix_bits as u8 });
+            } else if family(entry.ifa_addr) == libc::AF_PACKET {
+                let link = entry.ifa_addr.cast::<libc::sockaddr_ll>();
+                let bytes = (&raw const (*link).sll_addr).cast::<u8>();
+                self.index = (*link).sll_ifindex as u32;
+                self.hardware_address =
+                    std::slice::from_raw_parts(bytes, (*link).sll_halen.into()).to_vec();
+                if (*link).sll_hatype == libc::ARPHRD_INFINIBAND {
+                    self.pkey = ipoib_pkey(&self.name);
+                }
+            }
+        }
+    }
+}
+
+fn ipoib_pkey(name: &str) -> Option<u16> {
+    let text = fs::read_to_string(Path::new("/sys/class/net").join(name).join("pkey")).ok()?;
+    u16::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+}
+
+/// # Safety
+///
+/// `address` is null or a socket address.
+unsafe fn family(address: *const libc::sockaddr) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { address.as_ref() }.map_or(libc::AF_UNSPEC, |address| address.sa_family.into())
+}
+
+/// # Safety
+///
+/// `address` is null or a socket address.
+unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the family says which structure it is.
+    unsafe {
+        match family(address) {
+            libc::AF_INET => {
+                let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
+                Some(Ipv4Addr::from_bits(u32::from_be(bits)).into())
+            }
+            libc::AF_INET6 => {
+                Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Whether this thread may run on a CPU beside the device. A device that does not say is near.
+pub fn is_near(device_sysfs: &Path) -> bool {
+    let Ok(local_cpus) = fs::read_to_string(device_sysfs.join("device/local_cpus")) else {
+        return true;
+    };
+    // SAFETY: a CPU set is an array of numbers.
+    let mut allowed: libc::cpu_set_t = unsafe { mem::zeroed() };
+    // SAFETY: `allowed` is writable, and that is its size.
+    if unsafe { libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed) } != 0 {
+        return true;
+    }
+    cpus_in_mask(&local_cpus)
+        .take_while(|&cpu| cpu < libc::CPU_SETSIZE as usize)
+        // SAFETY: the CPU is within the set.
+        .any(|cpu| unsafe { libc::CPU_ISSET(cpu, &allowed) })
+}
+
+/// The CPUs, ascending, in a mask as sysfs prints it.
+fn cpus_in_mask(mask: &str) -> impl Iterator<Item = usize> {
+    let digits = mask.chars().rev().filter_map(|digit| digit.to_digit(16));
+    let bits = digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1 == 1));
+    bits.enumerate().filter_map(|(cpu, set)| set.then_some(cpu))
+}
+
+/// What `ulimit -l` allows this process, or `None` for no limit.
+pub fn memlock_limit_bytes() -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_mask_is_read_from_its_low_end() {
+        assert_eq!(cpus_in_mask("03,80000005\n").collect::<Vec<_>>(), [0, 2, 31, 32, 33]);
+    }
+
+    #[test]
+    fn the_loopback_device_is_listed_with_its_index_and_subnet() {
+        let loopback = netdevs().into_iter().find(|netdev| netdev.name == "lo").unwrap();
+        assert_eq!((loopback.index, loopback.hardware_address), (1, vec![0; 6]));
+        assert!(loopback.addresses.contains(&"127.0.0.1/8".parse().unwrap()));
+    }
+}

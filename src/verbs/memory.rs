@@ -1,0 +1,254 @@
+//! Memory that a device reads and writes: registered regions, and slabs cut into buffers.
+//!
+//! A device may write a buffer at any time, so a buffer is reached through raw pointers alone,
+//! except in `bytes_mut`.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::{ptr, slice};
+
+use rdma_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr, ibv_sge};
+
+use super::device::Device;
+use super::registrar::Rights;
+use super::sys::{created, last_error};
+use crate::protocol::fabric::{self, MAX_RAILS, Remote};
+use crate::protocol::fault::DeviceError;
+
+/// A range that is registered with one device.
+pub struct Region {
+    raw: *mut ibv_mr,
+    _device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread safe, and a region never changes.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    ///
+    /// The device and its peers may use the range as `rights` allow, until the region is dropped.
+    pub unsafe fn new(
+        device: &Arc<Device>,
+        address: *mut u8,
+        bytes: usize,
+        rights: Rights,
+    ) -> Result<Self, DeviceError> {
+        let ibv_access_flags(access) = rights.flags(device.iwarp, device.has_atomics());
+        // SAFETY: the domain is live, and the caller vouches for the range.
+        let raw = unsafe { ibv_reg_mr(device.domain(), address.cast(), bytes, access as i32) };
+        Ok(Self { raw: created("ibv_reg_mr", raw)?, _device: Arc::clone(device) })
+    }
+
+    pub fn local_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.raw).lkey }
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.raw).rkey }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the region is ours, and its device is still open.
+        unsafe { ibv_dereg_mr(self.raw) };
+    }
+}
+
+/// Zeroed pages that hold nothing else, so that pinning them cannot hurt a forked child.
+struct Pages {
+    address: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: this only owns the mapping. Each buffer governs access to its own part.
+unsafe impl Send for Pages {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    fn map(bytes: usize) -> Result<Self, DeviceError> {
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new anonymous mapping disturbs nothing.
+        match unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0) } {
+            libc::MAP_FAILED => Err(last_error("mmap")),
+            address => Ok(Self { address: address.cast(), bytes }),
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its last buffer is gone.
+        unsafe { libc::munmap(self.address.cast(), self.bytes) };
+    }
+}
+
+/// The fields drop in order: the device lets go before the pages do.
+struct Slab {
+    region: Region,
+    pages: Pages,
+}
+
+/// A piece of a registered slab, which lasts as long as any of its pieces.
+pub struct Buffer {
+    address: *mut u8,
+    bytes: usize,
+    local_key: u32,
+    slab: Arc<Slab>,
+}
+
+// SAFETY: a buffer is the only handle on its bytes.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub(super) fn allocate(
+        device: &Arc<Device>,
+        count: usize,
+        bytes: usize,
+        rights: Rights,
+    ) -> Result<Vec<Self>, DeviceError> {
+        let pages = Pages::map(count.saturating_mul(bytes))?;
+        // SAFETY: the slab keeps the pages for as long as the region.
+        let region = unsafe { Region::new(device, pages.address, pages.bytes, rights) }?;
+        let slab = Arc::new(Slab { region, pages });
+        let buffers = (0..count).map(|index| Self {
+            address: slab.pages.address.wrapping_add(index * bytes),
+            bytes,
+            local_key: slab.region.local_key(),
+            slab: Arc::clone(&slab),
+        });
+        Ok(buffers.collect())
+    }
+
+    #[inline]
+    pub(super) fn entry(&self, range: Range<usize>) -> ibv_sge {
+        entry(part(self.address, self.bytes, range), self.local_key)
+    }
+}
+
+#[inline]
+fn part(address: *mut u8, bytes: usize, range: Range<usize>) -> View {
+    assert!(range.start <= range.end && range.end <= bytes, "a range lies outside its memory");
+    View { address: address.wrapping_add(range.start), bytes: range.end - range.start }
+}
+
+#[inline]
+fn entry(view: View, local_key: u32) -> ibv_sge {
+    let length = u32::try_from(view.bytes).expect("a request is within the port's limit");
+    ibv_sge { addr: view.address as u64, length, lkey: local_key }
+}
+
+/// Copies a `T` with one load, which the compiler may neither drop nor repeat.
+///
+/// # Safety
+///
+/// `from` is readable, and `into` writable, for the size of an integer `T`.
+#[inline]
+unsafe fn load<T: Copy>(from: *const u8, into: *mut u8) {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+    // SAFETY: the caller's promise; the wrapper needs no alignment.
+    unsafe { into.cast::<Unaligned<T>>().write(from.cast::<Unaligned<T>>().read_volatile()) };
+}
+
+impl fabric::Buffer for Buffer {
+    type View = View;
+
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are mapped and ours alone, and no device is using them.
+        unsafe { slice::from_raw_parts_mut(self.address, self.bytes) }
+    }
+
+    #[inline]
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.view(offset..offset.wrapping_add(into.len())).address;
+        let to = into.as_mut_ptr();
+        // SAFETY: `view` checked the range, and a shared borrow of the buffer cannot be `into`.
+        unsafe {
+            match into.len() {
+                1 => load::<u8>(from, to),
+                2 => load::<u16>(from, to),
+                4 => load::<u32>(from, to),
+                8 => load::<u64>(from, to),
+                bytes => ptr::copy_nonoverlapping(from, to, bytes),
+            }
+        }
+        // Pairs with the device's ordered writes: what precedes these bytes is read after them.
+        // It also keeps the compiler from reusing this read for the next.
+        fence(Ordering::Acquire);
+    }
+
+    #[inline]
+    fn zero(&mut self, range: Range<usize>) {
+        let view = self.view(range);
+        // SAFETY: `view` checked the range.
+        unsafe { view.address.write_bytes(0, view.bytes) };
+    }
+
+    #[inline]
+    fn view(&self, range: Range<usize>) -> View {
+        part(self.address, self.bytes, range)
+    }
+
+    #[inline]
+    fn remote(&self) -> Remote {
+        Remote { address: self.address as u64, key: self.slab.region.remote_key() }
+    }
+}
+
+/// Where received bytes lie.
+#[derive(Clone, Copy, Debug)]
+pub struct View {
+    pub address: *mut u8,
+    pub bytes: usize,
+}
+
+// SAFETY: a view is only an address; using it takes `unsafe`.
+unsafe impl Send for View {}
+
+/// A registered range of the application's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    address: *mut u8,
+    bytes: usize,
+    local_keys: [u32; MAX_RAILS],
+}
+
+// SAFETY: the promise made to `new` holds on every thread.
+unsafe impl Send for Memory {}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// Until every request that uses it has completed, the range stays valid for those requests
+    /// and registered under `local_keys`. An inline request needs no key.
+    #[inline]
+    pub unsafe fn new(address: *mut u8, bytes: usize, local_keys: [u32; MAX_RAILS]) -> Self {
+        Self { address, bytes, local_keys }
+    }
+
+    #[inline]
+    pub(super) fn entry(&self, rail: usize, range: Range<usize>) -> ibv_sge {
+        entry(part(self.address, self.bytes, range), self.local_keys[rail])
+    }
+
+    pub(super) fn store(&self, value: u64) {
+        let word = part(self.address, self.bytes, 0..size_of::<u64>());
+        // SAFETY: the range was checked, and `new` was promised that it can take a result.
+        unsafe { word.address.cast::<u64>().write_unaligned(value) };
+    }
+}

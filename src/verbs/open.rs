@@ -1,0 +1,304 @@
+//! Finds the host's ports, and opens the best of those that the options allow.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rdma_sys::{IBV_FORK_DISABLED, ibv_fork_init, ibv_is_fork_initialized, ibv_qp_type};
+
+use super::choice::{self, Choice};
+use super::device::{Device, DeviceList, Listed};
+use super::events::Source;
+use super::fabric::Verbs;
+use super::facts::PortFacts;
+use super::host::{self, Netdev};
+use super::lists::{ReceiveList, SendList};
+use super::options::Options;
+use super::queue_pair::{OwnedQp, Parts};
+use super::queues::{Batch, CompletionQueue};
+use super::rail::Rail;
+use super::registrar::Registrar;
+use super::survey::{Finding, Survey, Unusable};
+use super::sys::{self, check};
+use super::waiter::Waiter;
+use super::{rdmacm, udcm};
+use crate::protocol::card::{Link, Method, Port};
+use crate::protocol::fabric::{Capabilities, MAX_RAILS};
+use crate::protocol::fault::DeviceError;
+
+/// No device takes more inline, so a larger wish would only lengthen the search.
+const MAX_INLINE_BYTES: usize = 1024;
+const INLINE_STEP_BYTES: usize = 16;
+
+/// Some devices claim more, yet keep the top bit of a length for other uses.
+const MAX_REQUEST_BYTES: u32 = 1 << 30;
+
+/// rdma_cm reads 255 as a wildcard.
+const MAX_READ_DEPTH: i32 = 128;
+
+/// Says what [`Verbs::open`] would make of each port, by opening them and closing them again.
+pub fn survey(options: &Options) -> Survey {
+    Verbs::open(options).1
+}
+
+impl Verbs {
+    /// Opens the usable ports, if there are any, and says what became of each. Prints nothing.
+    pub fn open(options: &Options) -> (Option<Self>, Survey) {
+        let netdevs = host::netdevs();
+        let unmatched = options.interfaces.entries().to_vec();
+        let mut search = Search {
+            options,
+            netdevs: &netdevs,
+            survey: Survey { ports: Vec::new(), unmatched },
+            candidates: Vec::new(),
+        };
+        if let Some(devices) = DeviceList::get() {
+            devices.iter().for_each(|listed| search.visit_device(&listed));
+        }
+        let Search { mut survey, mut candidates, .. } = search;
+        candidates.sort_by_key(|candidate| (!candidate.near, Reverse(candidate.facts.megabits)));
+
+        let mut verbs = None;
+        for candidate in &candidates {
+            survey.ports[candidate.finding].verdict = match &mut verbs {
+                Some(verbs) => Ok(verbs),
+                None => Self::without_rails(options).map(|new| verbs.insert(new)),
+            }
+            .and_then(|verbs| verbs.add_rail(candidate, options));
+        }
+        (verbs.filter(|verbs| !verbs.rails.is_empty()), survey)
+    }
+
+    fn without_rails(options: &Options) -> Result<Self, Unusable> {
+        protect_from_fork(options.want_fork_support)?;
+        Ok(Self {
+            channels: Default::default(),
+            sends: SendList::new(),
+            receives: ReceiveList::new(),
+            batch: Box::new(Batch::new()),
+            signals: VecDeque::new(),
+            rdmacm: None,
+            endpoints: Default::default(),
+            rails: Vec::new(),
+            capabilities: Vec::new(),
+            lost: [false; MAX_RAILS],
+            link_megabits: 0,
+            registrar: Registrar::new(&[]),
+            waiter: Waiter::new()?,
+        })
+    }
+
+    fn add_rail(&mut self, port: &Candidate, options: &Options) -> Result<Capabilities, Unusable> {
+        let index = self.rails.len();
+        match options.max_ports {
+            Some(limit) if index >= limit => return Err(Unusable::BeyondMaxPorts(limit)),
+            _ if index == MAX_RAILS => return Err(Unusable::Surplus),
+            _ => {}
+        }
+        let sibling = self.rails.iter().find(|rail| Arc::ptr_eq(&rail.device, &port.device));
+        let known_device = sibling.map(|rail| rail.port.device);
+        let device_number = known_device.unwrap_or(self.registrar.devices() as u8);
+        let rail = Arc::new(port.rail(index, device_number, options));
+        let mut capabilities = port.capabilities(&rail, probe_inline_bytes(&rail)?);
+
+        let device_fd = known_device.is_none().then(|| rail.device.event_fd());
+        device_fd.map_or(Ok(()), |fd| self.waiter.watch(fd, Source::Device(index).token()))?;
+        let service = self.listen(&rail).inspect_err(|_| {
+            device_fd.into_iter().for_each(|fd| self.waiter.unwatch(fd));
+        })?;
+        capabilities.port.service = service.into();
+
+        self.rails.push(rail);
+        self.capabilities.push(capabilities.clone());
+        self.link_megabits += port.facts.megabits;
+        self.registrar = Registrar::new(&self.rails);
+        Ok(capabilities)
+    }
+
+    /// Starts to take requests on the rail, and says where peers must send them.
+    fn listen(&mut self, rail: &Arc<Rail>) -> Result<u32, Unusable> {
+        if rail.port.method == Method::Udcm {
+            let endpoint = udcm::Endpoint::open(rail)?;
+            self.waiter.watch(endpoint.event_fd(), Source::Datagrams(rail.index).token())?;
+            return Ok(self.endpoints[rail.index].insert(endpoint).number());
+        }
+        let manager = match &mut self.rdmacm {
+            Some(manager) => manager,
+            none => {
+                let manager = rdmacm::Manager::open()?;
+                self.waiter.watch(manager.event_fd(), Source::Rdmacm.token())?;
+                none.insert(manager)
+            }
+        };
+        manager.listen(rail).map(u32::from)
+    }
+}
+
+/// Must come before the process registers any memory, so only an explicit wish can fail.
+fn protect_from_fork(wanted: Option<bool>) -> Result<(), DeviceError> {
+    // SAFETY: neither call takes anything.
+    unsafe {
+        if wanted == Some(false) || ibv_is_fork_initialized() != IBV_FORK_DISABLED {
+            return Ok(());
+        }
+        let outcome = check("ibv_fork_init", ibv_fork_init());
+        if wanted == Some(true) { outcome } else { Ok(()) }
+    }
+}
+
+/// Verbs has no query for the inline limit, so this asks for less until a queue pair is granted.
+fn probe_inline_bytes(rail: &Rail) -> Result<usize, DeviceError> {
+    let completions = Arc::new(CompletionQueue::polled(&rail.device, rail.index, 2)?);
+    let mut asked = rail.options.max_inline_bytes.min(MAX_INLINE_BYTES);
+    loop {
+        let parts = Parts {
+            kind: ibv_qp_type::IBV_QPT_RC,
+            tag: None,
+            sends: Arc::clone(&completions),
+            receives: Arc::clone(&completions),
+            shared: None,
+            send_depth: 1,
+            receive_depth: 1,
+            inline_bytes: asked,
+        };
+        match OwnedQp::new(&rail.device, parts) {
+            Ok(trial) => return Ok(asked.min(trial.granted_inline_bytes)),
+            Err(error) if asked == 0 => return Err(error),
+            Err(_) => asked = (asked - 1) / INLINE_STEP_BYTES * INLINE_STEP_BYTES,
+        }
+    }
+}
+
+/// A walk over every port of every device.
+struct Search<'a> {
+    options: &'a Options,
+    netdevs: &'a [Netdev],
+    survey: Survey,
+    candidates: Vec<Candidate<'a>>,
+}
+
+impl Search<'_> {
+    fn visit_device(&mut self, listed: &Listed) {
+        let opened = match listed.is_reliable() {
+            true => listed.open().map_err(Unusable::from),
+            false => Err(Unusable::Unreliable),
+        };
+        match opened {
+            Ok(device) => {
+                (1..=device.limits.phys_port_cnt).for_each(|port| self.visit_port(&device, port));
+            }
+            Err(reason) => self.record_unreadable(listed.name(), reason),
+        }
+    }
+
+    /// Records a device or port that says nothing about itself. A filter that leaves it out is the
+    /// better reason: the user does not want to hear of its troubles.
+    fn record_unreadable(&mut self, name: String, reason: Unusable) {
+        let device = |name: &str| name.split(':').next().map(str::to_owned);
+        let names_it = |entry: &String| device(entry) == device(&name);
+        self.survey.unmatched.retain(|entry| !names_it(entry));
+        let filter = &self.options.interfaces;
+        let reason = if filter.admits(names_it) { reason } else { choice::name_refusal(filter) };
+        self.survey.ports.push(Finding { name, netdev: None, link: None, verdict: Err(reason) });
+    }
+
+    fn visit_port(&mut self, device: &Arc<Device>, number: u8) {
+        let facts = match PortFacts::query(device, number, self.options.pkey.is_some()) {
+            Ok(facts) => facts,
+            Err(error) => {
+                return self.record_unreadable(format!("{}:{number}", device.name), error.into());
+            }
+        };
+        let sources = choice::sources(&facts, self.netdevs);
+        self.survey.unmatched.retain(|name| {
+            !choice::names_port(name, &facts)
+                && !sources.iter().any(|source| choice::names_netdev(name, source))
+        });
+        let choice = choice::choose(&facts, self.netdevs, self.options);
+        let netdev = match &choice {
+            Ok(choice) => choice.source.netdev,
+            Err(_) => sources.iter().find_map(|source| source.netdev),
+        };
+        let finding = self.survey.ports.len();
+        self.survey.ports.push(Finding {
+            name: facts.name(),
+            netdev: netdev.map(|netdev| netdev.name.clone()),
+            link: Some(facts.link),
+            // A candidate is surplus until its turn comes.
+            verdict: Err(choice.clone().err().unwrap_or(Unusable::Surplus)),
+        });
+        if let Ok(choice) = choice {
+            let near = self.options.ignore_locality || host::is_near(&device.sysfs);
+            let device = Arc::clone(device);
+            self.candidates.push(Candidate { finding, device, facts, choice, near });
+        }
+    }
+}
+
+/// A port that the options allow.
+struct Candidate<'a> {
+    /// Its place in the survey.
+    finding: usize,
+    device: Arc<Device>,
+    facts: PortFacts,
+    choice: Choice<'a>,
+    near: bool,
+}
+
+impl Candidate<'_> {
+    fn rail(&self, index: usize, device_number: u8, options: &Options) -> Rail {
+        let Self { facts, choice, .. } = self;
+        // On InfiniBand an IP address says who can be reached only if rdma_cm goes by it.
+        let by_ip = facts.link != Link::InfiniBand || choice.method == Method::Rdmacm;
+        let address = choice.source.address.filter(|_| by_ip).map(|subnet| subnet.mapped());
+        let ceiling = options.mtu_bytes.map(|bytes| sys::mtu_bytes(sys::mtu_code(bytes)));
+        let mut device_name = [0; 16];
+        device_name.iter_mut().zip(facts.device_name.bytes()).for_each(|(to, from)| *to = from);
+        let port = Port {
+            link: facts.link,
+            method: choice.method,
+            device: device_number,
+            near: self.near,
+            gid: choice.source.gid.value.octets(),
+            ip: address.map_or([0; 16], |(ip, _)| ip.octets()),
+            subnet_bits: address.map_or(0, |(_, bits)| bits),
+            number: facts.number,
+            lid: facts.lid.into(),
+            pkey: choice.pkey.into(),
+            mtu_bytes: (facts.mtu_bytes.min(ceiling.unwrap_or(u32::MAX)) as u16).into(),
+            service: 0.into(),
+            device_name,
+        };
+        let limits = &self.device.limits;
+        let read_depth = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom);
+        Rail {
+            index,
+            device: Arc::clone(&self.device),
+            port,
+            gid_index: choice.source.gid.index,
+            pkey_index: choice.pkey_index,
+            netdev_index: choice.source.netdev.map_or(0, |netdev| netdev.index),
+            needs_global_route: facts.needs_global_route,
+            read_depth: read_depth.clamp(1, MAX_READ_DEPTH) as u8,
+            options: options.clone(),
+        }
+    }
+
+    fn capabilities(&self, rail: &Rail, max_inline_bytes: usize) -> Capabilities {
+        let limits = &self.device.limits;
+        let count = |limit: i32| usize::try_from(limit).unwrap_or(0);
+        // On iWARP a send to an empty shared queue ends the connection instead of being retried.
+        let has_shared_queues = limits.max_srq > 0 && !self.device.iwarp;
+        Capabilities {
+            name: self.facts.name(),
+            port: rail.port,
+            max_inline_bytes,
+            max_queue_depth: count(limits.max_qp_wr),
+            max_shared_depth: if has_shared_queues { count(limits.max_srq_wr) } else { 0 },
+            max_completions: count(limits.max_cqe),
+            read_depth: rail.read_depth,
+            max_request_bytes: self.facts.max_request_bytes.min(MAX_REQUEST_BYTES).into(),
+            atomics: self.device.has_atomics(),
+        }
+    }
+}

@@ -1,0 +1,427 @@
+//! Carries handshakes in the private data of rdma_cm, which finds routes and repeats lost steps.
+//!
+//! The queue pairs are ours rather than librdmacm's, so that they take our MTU and timers. On
+//! iWARP the kernel connects them itself.
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{mem, ptr};
+
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::*;
+use rustc_hash::FxHashMap;
+
+use super::fabric::{Caller, Origin, Verbs};
+use super::queue_pair::{Change, OwnedQp};
+use super::rail::{ENDLESS_RNR_RETRY, Rail};
+use super::survey::Unusable;
+use super::sys::{self, check, created, literal};
+use crate::protocol::card::{Link, Port};
+use crate::protocol::fabric::{HANDSHAKE_BYTES, HandshakeBytes, Signal, Terms};
+use crate::protocol::fault::{DeviceError, Fault};
+
+/// Requests that may wait for an answer. The kernel lowers this to its own limit.
+const BACKLOG: i32 = 1 << 16;
+
+/// For finding an address or a route: long enough to outlast a brief outage.
+const RESOLVE_TIMEOUT_MS: i32 = 10_000;
+
+struct EventChannel(*mut rdma_event_channel);
+
+// SAFETY: librdmacm is thread safe, and the pointer never changes.
+unsafe impl Send for EventChannel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for EventChannel {}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: its identifiers kept it alive, and are gone.
+        unsafe { rdma_destroy_event_channel(self.0) };
+    }
+}
+
+/// What an identifier's events mean.
+#[derive(Clone, Copy)]
+enum Role {
+    Listening,
+    /// Finding the address and then the route, after which `request` goes out.
+    Resolving {
+        tag: u32,
+        request: HandshakeBytes,
+    },
+    /// The request is out, and unanswered.
+    Dialing {
+        tag: u32,
+    },
+    /// The passive side has answered, or the active side has been accepted.
+    Joined {
+        tag: u32,
+    },
+    /// Nobody wants its events.
+    Idle,
+}
+
+/// An identifier's context. It outlives the identifier, whose destruction waits for its events to
+/// be acknowledged.
+struct State {
+    rail: Arc<Rail>,
+    role: Mutex<Role>,
+    queue_pair: Option<Arc<OwnedQp>>,
+}
+
+impl State {
+    fn role(&self) -> MutexGuard<'_, Role> {
+        self.role.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The result points into `step`.
+    fn parameters(&self, step: &HandshakeBytes, read_depth: u8) -> rdma_conn_param {
+        let queue_pair = self.queue_pair.as_ref().expect("only a queue pair is connected");
+        rdma_conn_param {
+            private_data: step.as_ptr().cast(),
+            private_data_len: HANDSHAKE_BYTES as u8,
+            responder_resources: read_depth,
+            initiator_depth: read_depth,
+            flow_control: 0,
+            retry_count: self.rail.options.retry_count,
+            rnr_retry_count: ENDLESS_RNR_RETRY,
+            // SAFETY: the queue pair is live.
+            srq: unsafe { !(*queue_pair.raw()).srq.is_null() }.into(),
+            qp_num: queue_pair.number(),
+        }
+    }
+}
+
+/// A listener, a request or a connection. Dropping a request rejects it.
+pub struct Id {
+    raw: *mut rdma_cm_id,
+    state: Arc<State>,
+    _channel: Arc<EventChannel>,
+}
+
+// SAFETY: librdmacm is thread safe, and the pointer never changes.
+unsafe impl Send for Id {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Id {}
+
+impl Id {
+    /// # Safety
+    ///
+    /// `raw` is a live identifier on `channel` that nothing else owns.
+    unsafe fn adopt(raw: *mut rdma_cm_id, channel: &Arc<EventChannel>, state: State) -> Self {
+        let state = Arc::new(state);
+        // SAFETY: the caller's promise.
+        unsafe { (*raw).context = Arc::as_ptr(&state).cast_mut().cast() };
+        Self { raw, state, _channel: Arc::clone(channel) }
+    }
+
+    fn new(channel: &Arc<EventChannel>, state: State) -> Result<Self, DeviceError> {
+        let mut raw = ptr::null_mut();
+        let space = rdma_port_space::RDMA_PS_TCP;
+        // SAFETY: the channel is live, and the new identifier is ours alone.
+        let id = unsafe {
+            check("rdma_create_id", rdma_create_id(channel.0, &mut raw, ptr::null_mut(), space))?;
+            Self::adopt(raw, channel, state)
+        };
+        // This marks the handshake's own packets, and on iWARP is the only way to mark any. On
+        // InfiniBand it would ask for a class of service instead.
+        let rail = &id.state.rail;
+        if let Some(mut class) = rail.options.traffic_class
+            && rail.port.link != Link::InfiniBand
+        {
+            let (level, option) = (sys::RDMA_OPTION_ID, sys::RDMA_OPTION_ID_TOS);
+            // SAFETY: the identifier is live, and the option is one byte.
+            let status = unsafe { rdma_set_option(raw, level, option, (&raw mut class).cast(), 1) };
+            check("rdma_set_option", status)?;
+        }
+        Ok(id)
+    }
+
+    pub fn accept(
+        &mut self,
+        queue_pair: &Arc<OwnedQp>,
+        tag: u32,
+        terms: &Terms,
+        accept: &HandshakeBytes,
+    ) -> Result<(), DeviceError> {
+        let state = Arc::new(State {
+            rail: Arc::clone(&self.state.rail),
+            role: Mutex::new(Role::Joined { tag }),
+            queue_pair: Some(Arc::clone(queue_pair)),
+        });
+        // SAFETY: the identifier is live, and has no events before it is accepted.
+        unsafe { (*self.raw).context = Arc::as_ptr(&state).cast_mut().cast() };
+        self.state = state;
+        self.connect(queue_pair, terms)?;
+        let mut parameters = self.state.parameters(accept, terms.read_depth);
+        // SAFETY: the identifier is live, and the parameters point into `accept`.
+        check("rdma_accept", unsafe { rdma_accept(self.raw, &mut parameters) })
+    }
+
+    pub fn reject(self, reply: &HandshakeBytes) {
+        // SAFETY: the identifier is live, and that is the reply's length.
+        unsafe { rdma_reject(self.raw, reply.as_ptr().cast(), HANDSHAKE_BYTES as u8) };
+    }
+
+    pub fn establish(&self, queue_pair: &OwnedQp, terms: &Terms) -> Result<(), DeviceError> {
+        if self.state.rail.port.link == Link::Iwarp {
+            return Ok(());
+        }
+        self.connect(queue_pair, terms)?;
+        // SAFETY: the identifier is live.
+        check("rdma_establish", unsafe { rdma_establish(self.raw) })
+    }
+
+    /// Tells the other side of a connection that it is over, and ignores all later events.
+    pub fn disconnect(&self) {
+        if let Role::Joined { .. } = mem::replace(&mut *self.state.role(), Role::Idle) {
+            // SAFETY: the identifier is live.
+            unsafe { rdma_disconnect(self.raw) };
+        }
+    }
+
+    /// Takes the route, numbers and partition from rdma_cm, and everything else from the rail.
+    fn connect(&self, queue_pair: &OwnedQp, terms: &Terms) -> Result<(), DeviceError> {
+        let rail = &self.state.rail;
+        let receiving = self.suggested(IBV_QPS_RTR)?;
+        if rail.port.link == Link::Iwarp {
+            return queue_pair.apply(receiving);
+        }
+        let terms = Terms {
+            remote_number: receiving.attributes.dest_qp_num,
+            remote_psn: receiving.attributes.rq_psn,
+            local_psn: self.suggested(IBV_QPS_RTS)?.attributes.sq_psn,
+            ..*terms
+        };
+        let mut change = rail.ready_to_receive(receiving.attributes.ah_attr, &terms);
+        change.attributes.pkey_index = self.suggested(IBV_QPS_INIT)?.attributes.pkey_index;
+        change.mask |= ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
+        queue_pair.apply(change)?;
+        queue_pair.apply(rail.ready_to_send(&terms))
+    }
+
+    fn suggested(&self, state: ibv_qp_state::Type) -> Result<Change, DeviceError> {
+        let mut change = Change::to(state);
+        let mut mask = 0;
+        // SAFETY: the identifier is live, and both results are writable.
+        let status = unsafe { rdma_init_qp_attr(self.raw, &mut change.attributes, &mut mask) };
+        check("rdma_init_qp_attr", status)?;
+        // The answer need not repeat the state that was asked about.
+        change.attributes.qp_state = state;
+        change.mask = ibv_qp_attr_mask(mask as u32);
+        Ok(change)
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: the identifier is ours, and this thread holds no unacknowledged event of it.
+        unsafe { rdma_destroy_id(self.raw) };
+    }
+}
+
+/// A process's rdma_cm channel, with a listener for each rail that uses it.
+pub struct Manager {
+    channel: Arc<EventChannel>,
+    listeners: Vec<Id>,
+    /// Dials that have not ended, by the address of their identifier. On iWARP, destroying one
+    /// blocks until the peer answers, so one that its owner gave up is kept until then.
+    dials: FxHashMap<usize, Arc<Id>>,
+}
+
+impl Manager {
+    pub fn open() -> Result<Self, DeviceError> {
+        // SAFETY: the call takes nothing.
+        let raw = created("rdma_create_event_channel", unsafe { rdma_create_event_channel() })?;
+        let channel = Arc::new(EventChannel(raw));
+        Ok(Self { channel, listeners: Vec::new(), dials: FxHashMap::default() })
+    }
+
+    pub fn event_fd(&self) -> RawFd {
+        // SAFETY: the channel is live.
+        unsafe { (*self.channel.0).fd }
+    }
+
+    /// Listens on the rail's address, and says on which port.
+    pub fn listen(&mut self, rail: &Arc<Rail>) -> Result<u16, Unusable> {
+        let role = Mutex::new(Role::Listening);
+        let id = Id::new(&self.channel, State { rail: Arc::clone(rail), role, queue_pair: None })?;
+        let mut address = SocketAddress::new(rail, &rail.port, rail.options.listen_port)?;
+        // SAFETY: the identifier is live, and binding gives it an open context or none.
+        let port = unsafe {
+            check("rdma_bind_addr", rdma_bind_addr(id.raw, address.as_mut_ptr()))?;
+            if !rail.device.is((*id.raw).verbs) || (*id.raw).port_num != rail.port.number {
+                return Err(Unusable::SharedAddress);
+            }
+            check("rdma_listen", rdma_listen(id.raw, BACKLOG))?;
+            u16::from_be(rdma_get_src_port(id.raw))
+        };
+        self.listeners.push(id);
+        Ok(port)
+    }
+
+    pub fn dial(
+        &mut self,
+        rail: &Arc<Rail>,
+        queue_pair: &Arc<OwnedQp>,
+        tag: u32,
+        to: &Port,
+        request: &HandshakeBytes,
+    ) -> Result<Arc<Id>, DeviceError> {
+        let state = State {
+            rail: Arc::clone(rail),
+            role: Mutex::new(Role::Resolving { tag, request: *request }),
+            queue_pair: Some(Arc::clone(queue_pair)),
+        };
+        let id = Arc::new(Id::new(&self.channel, state)?);
+        let mut from = SocketAddress::new(rail, &rail.port, 0)?;
+        let mut to = SocketAddress::new(rail, to, to.service.get() as u16)?;
+        // SAFETY: the identifier is live, and both addresses are whole.
+        let status = unsafe {
+            rdma_resolve_addr(id.raw, from.as_mut_ptr(), to.as_mut_ptr(), RESOLVE_TIMEOUT_MS)
+        };
+        check("rdma_resolve_addr", status)?;
+        if rail.port.link == Link::Iwarp {
+            self.dials.insert(id.raw.addr(), Arc::clone(&id));
+        }
+        Ok(id)
+    }
+
+    /// Handles one event, if one is waiting.
+    pub fn serve(&mut self) -> Option<Signal<Verbs>> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the channel is live and does not block. Until the event is acknowledged, its
+        // identifier cannot be destroyed, and so keeps the `State` that is its context. A request's
+        // new identifier starts with its listener's context.
+        let (id, dialing, signal) = unsafe {
+            if rdma_get_cm_event(self.channel.0, &mut event) != 0 {
+                return None;
+            }
+            let id = (*event).id;
+            let state = &*(*id).context.cast::<State>();
+            let signal = self.interpret(&*event, state);
+            let dialing = matches!(*state.role(), Role::Resolving { .. } | Role::Dialing { .. });
+            rdma_ack_cm_event(event);
+            (id, dialing, signal)
+        };
+        if !dialing {
+            self.dials.remove(&id.addr());
+        }
+        signal
+    }
+
+    /// # Safety
+    ///
+    /// The event is not yet acknowledged, and `state` is its identifier's context.
+    unsafe fn interpret(&self, event: &rdma_cm_event, state: &State) -> Option<Signal<Verbs>> {
+        let rail = state.rail.index;
+        // SAFETY: the library has a literal for every number.
+        let name = unsafe { literal(rdma_event_str(event.event)) };
+        let fault = Fault::Event { event: name, status: event.status };
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { private_data(event) };
+        let broken = |tag, fault| (Role::Idle, Some(Signal::Broken { tag, fault }));
+        let mut role = state.role();
+        let (next, signal) = match (*role, event.event) {
+            (_, RDMA_CM_EVENT_DEVICE_REMOVAL) => {
+                (Role::Idle, Some(Signal::RailLost { rail, fault: Fault::DeviceLost(name) }))
+            }
+            (_, RDMA_CM_EVENT_CONNECT_REQUEST) => {
+                let idle = Mutex::new(Role::Idle);
+                let state = State { rail: Arc::clone(&state.rail), role: idle, queue_pair: None };
+                // SAFETY: a request's identifier is new, and ours to destroy.
+                let id = unsafe { Id::adopt(event.id, &self.channel, state) };
+                let caller = Some(Caller(Origin::Rdmacm(id)));
+                return Some(Signal::Handshake { rail, caller, bytes });
+            }
+            (Role::Listening | Role::Idle, _)
+            | (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => return None,
+            (Role::Resolving { tag, .. }, RDMA_CM_EVENT_ADDR_RESOLVED) => {
+                // SAFETY: the identifier is live.
+                let status = unsafe { rdma_resolve_route(event.id, RESOLVE_TIMEOUT_MS) };
+                broken(tag, check("rdma_resolve_route", status).err()?.into())
+            }
+            (Role::Resolving { tag, request }, RDMA_CM_EVENT_ROUTE_RESOLVED) => {
+                let mut parameters = state.parameters(&request, state.rail.read_depth);
+                // SAFETY: the identifier is live, and the parameters point into `request`.
+                match check("rdma_connect", unsafe { rdma_connect(event.id, &mut parameters) }) {
+                    Ok(()) => (Role::Dialing { tag }, None),
+                    Err(error) => broken(tag, error.into()),
+                }
+            }
+            // iWARP has no third step, so there an accepted connection is already established.
+            (Role::Dialing { tag }, RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED) => {
+                (Role::Joined { tag }, Some(Signal::Handshake { rail, caller: None, bytes }))
+            }
+            // The kernel's own rejections carry nothing, or zeroes.
+            (Role::Dialing { .. }, RDMA_CM_EVENT_REJECTED) if bytes != [0; HANDSHAKE_BYTES] => {
+                (Role::Idle, Some(Signal::Handshake { rail, caller: None, bytes }))
+            }
+            (Role::Joined { tag }, RDMA_CM_EVENT_ESTABLISHED) => {
+                return Some(Signal::Established { tag });
+            }
+            (Role::Joined { tag }, RDMA_CM_EVENT_DISCONNECTED) => {
+                return Some(Signal::Disconnected { tag });
+            }
+            (Role::Resolving { tag, .. } | Role::Dialing { tag } | Role::Joined { tag }, _) => {
+                broken(tag, fault)
+            }
+        };
+        *role = next;
+        signal
+    }
+}
+
+/// The event's private data, zero-padded or cut to size.
+///
+/// # Safety
+///
+/// The event is not yet acknowledged.
+unsafe fn private_data(event: &rdma_cm_event) -> HandshakeBytes {
+    let mut bytes = [0; HANDSHAKE_BYTES];
+    // SAFETY: both halves of the union begin with the data and its length, zero if there is none.
+    unsafe {
+        let data = event.param.conn.private_data.cast::<u8>();
+        let length = usize::from(event.param.conn.private_data_len).min(HANDSHAKE_BYTES);
+        if !data.is_null() {
+            data.copy_to_nonoverlapping(bytes.as_mut_ptr(), length);
+        }
+    }
+    bytes
+}
+
+/// An IP address and port, as C takes them.
+enum SocketAddress {
+    V4(libc::sockaddr_in),
+    V6(libc::sockaddr_in6),
+}
+
+impl SocketAddress {
+    fn new(rail: &Rail, port: &Port, service: u16) -> Result<Self, DeviceError> {
+        let missing = DeviceError { call: "rdma_resolve_addr", errno: libc::EADDRNOTAVAIL };
+        Ok(match port.address().ok_or(missing)? {
+            IpAddr::V4(address) => Self::V4(libc::sockaddr_in {
+                sin_family: libc::AF_INET as u16,
+                sin_port: service.to_be(),
+                sin_addr: libc::in_addr { s_addr: address.to_bits().to_be() },
+                sin_zero: [0; 8],
+            }),
+            IpAddr::V6(address) => Self::V6(libc::sockaddr_in6 {
+                sin6_family: libc::AF_INET6 as u16,
+                sin6_port: service.to_be(),
+                sin6_flowinfo: 0,
+                sin6_addr: libc::in6_addr { s6_addr: address.octets() },
+                sin6_scope_id: if address.is_unicast_link_local() { rail.netdev_index } else { 0 },
+            }),
+        })
+    }
+
+    fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
+        match self {
+            Self::V4(address) => ptr::from_mut(address).cast(),
+            Self::V6(address) => ptr::from_mut(address).cast(),
+        }
+    }
+}
