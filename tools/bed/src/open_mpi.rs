@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{env, fs, process};
 
 use anyhow::{Context, Result};
 
-use crate::cache::{self, built_by_script, cached, script, staged, stdout_of};
+use crate::cache::{self, built_by_script, cached, script, staged, stdout_of, workspace};
 use crate::command::Command;
 
 const C_FLAGS: [&str; 6] = ["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"];
@@ -118,7 +120,9 @@ impl OpenMpi {
         let target = match &self.origin {
             Origin::Host => cache::target_directory(),
             Origin::Tree(tree) => {
-                cargo.env("MPICC", script("tree-mpicc.sh")).env("BED_TREE", tree);
+                cargo
+                    .env("MPICC", script("tree-mpicc.sh"))
+                    .env("BED_TREE", link_in_workspace(tree)?);
                 cargo.env_remove("OMPI_SOURCE");
                 self.own_target_directory()?
             }
@@ -136,10 +140,24 @@ impl OpenMpi {
     fn own_target_directory(&self) -> Result<PathBuf> {
         let host = cache::target_directory();
         let own = host.join(format!("open-mpi-{}", self.version));
+        fs::create_dir_all(&host)?;
+        let lock = fs::File::create(host.join("open-mpi.lock"))?;
+        lock.lock()?;
         if host.join("release").exists() && fs::create_dir(&own).is_ok() {
             stdout_of(process::Command::new("cp").arg("-a").arg(host.join("release")).arg(&own))?;
         }
         Ok(own)
+    }
+}
+
+/// A path to `tree` from the workspace. Unlike the full path it has no spaces, which an answer
+/// from `mpicc` cannot carry.
+fn link_in_workspace(tree: &Path) -> Result<PathBuf> {
+    let link = Path::new("target").join(format!("tree-{}", cache::fingerprint(tree)));
+    fs::create_dir_all(workspace().join("target"))?;
+    match symlink(tree, workspace().join(&link)) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(link),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use bed::{Bed, Command, Driver, Guests, Host, Job, OpenMpi, Result, Summary, workspace};
+use bed::{Adapter, Bed, Command, Driver, Guests, Host, Job, OpenMpi, Result, Summary, workspace};
 
 const MIB: u64 = 1 << 20;
 
@@ -116,7 +116,7 @@ fn ranks_start_in_both_guests_as_the_given_user(bed: &Bed, mpi: &OpenMpi) -> Res
 }
 
 #[test]
-fn two_guests_carry_rdma_and_jobs_until_one_is_killed() -> Result<()> {
+fn two_guests_carry_rdma_and_jobs_until_they_die() -> Result<()> {
     let bed = Bed::guests(&Guests { driver: Driver::Siw, devices: 2, ..Guests::two() })?;
     let server = bed.start(&Command::shell("rping -s -C 3 -V -a 198.18.1.2").on(Host::Second))?;
     bed.shell(Host::Second, "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done")?;
@@ -131,6 +131,23 @@ fn two_guests_carry_rdma_and_jobs_until_one_is_killed() -> Result<()> {
     bed.kill(Host::Second)?;
     assert!(orphan.wait().unwrap_err().to_string().contains("the guest died"));
     assert_eq!(bed.shell(Host::First, "uname -n")?, "guest-a\n");
+
+    let crash = bed.shell(Host::First, "echo c >/proc/sysrq-trigger").unwrap_err();
+    assert!(crash.to_string().contains("Kernel panic"), "{crash}");
+    Ok(())
+}
+
+#[test]
+fn two_daemons_make_two_nodes_that_share_one_adapter() -> Result<()> {
+    let bed = Bed::adapter(Adapter { two_daemons: true, ..Adapter::default() })?;
+    for mpi in [OpenMpi::host()?, OpenMpi::debian13()?] {
+        let report = "echo $OMPI_COMM_WORLD_LOCAL_SIZE $SOFTWARE_ADAPTER_DIR $LD_PRELOAD";
+        let job = Job::new(&mpi, "sh").args(["-c", report]).without_plugin();
+        let output = job.run(&bed)?.checked()?;
+        let lines: Vec<_> = output.stdout.lines().collect();
+        assert!(lines[0].starts_with("1 /dev/shm/") && lines[0] == lines[1], "{output}");
+        pingpong_over_tcp(&mpi)?.run(&bed)?.checked()?;
+    }
     Ok(())
 }
 
