@@ -57,7 +57,7 @@ impl Operation {
 
     fn opcode(&self) -> Opcode {
         match self {
-            Self::Send | Self::SendTo(_) => Opcode::Send,
+            Self::Send | Self::SendWithImmediate(_) | Self::SendTo(_) => Opcode::Send,
             Self::Write(_) => Opcode::Write,
             Self::Read(_) => Opcode::Read,
             Self::Atomic(_, Atomic::FetchAdd(_)) => Opcode::FetchAdd,
@@ -85,6 +85,9 @@ impl Request {
         header.last = self.operation.fetches() || left == u32::from(header.length);
         match self.operation {
             Operation::Send => {}
+            Operation::SendWithImmediate(word) => {
+                (header.kind, header.key) = (Kind::SendWithImmediate, word)
+            }
             Operation::SendTo(to) => {
                 header.kind = Kind::Datagram;
                 (header.destination, header.destination_qp, header.key) = (to.lid, to.qp, to.qkey);
@@ -138,6 +141,8 @@ impl QueuePair {
         let limit =
             if datagram { self.attributes.mtu_bytes.into() } else { profile.max_message_bytes };
         require(length <= limit.into(), Violation::MessageTooLong(id))?;
+        let immediate = matches!(operation, Operation::SendWithImmediate(_));
+        require(!(immediate && profile.iwarp), Violation::UnsupportedOperation(id))?;
         if let Operation::Atomic(remote, _) = operation {
             require(profile.atomics, Violation::UnsupportedOperation(id))?;
             require(length == 8 && remote.address % 8 == 0, Violation::MalformedAtomic(id))?;
@@ -161,10 +166,10 @@ impl QueuePair {
         counters.work_requests += 1;
         counters.bytes += u64::from(length);
         match request.operation {
-            Operation::Send | Operation::SendTo(_) => counters.sends += 1,
             Operation::Write(_) => counters.writes += 1,
             Operation::Read(_) => counters.reads += 1,
             Operation::Atomic(..) => counters.atomics += 1,
+            _ => counters.sends += 1,
         }
         let sges = match request.payload {
             Payload::Registered(sges) => sges,

@@ -184,7 +184,7 @@ impl QueuePair {
                 engine.violate(Violation::UnequalMtu(self.id));
                 Err(Halt::Failed(Status::RemoteInvalidRequest))
             }
-            Kind::Send => self.run_send(engine, header, payload),
+            Kind::Send | Kind::SendWithImmediate => self.run_send(engine, header, payload),
             Kind::Write => self.run_write(engine, header, payload),
             _ => self.run_fetch(engine, header, payload),
         };
@@ -302,6 +302,7 @@ impl QueuePair {
                 length: end as u32,
                 source_lid: header.source,
                 source_qp: header.source_qp,
+                immediate: (header.kind == Kind::SendWithImmediate).then_some(header.key),
                 ..Completion::bare(receive.id, self.id, Status::Success)
             };
             let entry = Entry { completion, frees_up_to: None };

@@ -181,6 +181,8 @@ pub enum Atomic {
 pub enum Operation {
     /// Fills the peer's next receive.
     Send,
+    /// Fills the peer's next receive, and puts a word in its completion. iWARP lacks this.
+    SendWithImmediate(u32),
     /// Fills a datagram queue pair's next receive, if it has one.
     SendTo(Destination),
     /// RDMA write. One of no bytes needs no valid key.
@@ -283,10 +285,21 @@ pub struct Completion {
     pub source_lid: Lid,
     /// The queue pair that a received message came from.
     pub source_qp: QpId,
+    /// The word that came with a received message.
+    pub immediate: Option<u32>,
 }
 
 impl Completion {
     pub(crate) fn bare(id: u64, qp: QpId, status: Status) -> Self {
-        Self { id, status, qp, opcode: None, length: 0, source_lid: 0, source_qp: QpId(0) }
+        Self {
+            id,
+            status,
+            qp,
+            opcode: None,
+            length: 0,
+            source_lid: 0,
+            source_qp: QpId(0),
+            immediate: None,
+        }
     }
 }

@@ -27,6 +27,8 @@ pub(crate) enum Kind {
     #[default]
     Datagram,
     Send,
+    /// A send whose `key` is its immediate data.
+    SendWithImmediate,
     Write,
     Read,
     FetchAdd,
