@@ -36,7 +36,7 @@ pub struct Config {
     pub max_request_bytes: u64,
     /// Requests in flight on one rail, over all peers. At least 4.
     pub send_slots: usize,
-    /// The cap on each size class of send buffers, on each rail. A class has at least one buffer.
+    /// The cap on each size class of send buffers, on each rail. A class has at least two buffers.
     pub send_pool_bytes: usize,
     /// The least size of a completion queue.
     pub min_completions: usize,
@@ -44,12 +44,19 @@ pub struct Config {
     pub expected_peers: usize,
     /// The locked memory that the process may have, if that is limited.
     pub memlock_bytes: Option<usize>,
-    /// How long a connection request is retried.
+    /// How long a connection request is retried, and how long a probe on iWARP may go unanswered.
     pub connect_timeout: Duration,
     /// How long a connection may be silent before it is probed, if it ever is.
     pub probe_interval: Option<Duration>,
     /// How long closing waits for accepted sends.
     pub close_timeout: Duration,
+}
+
+impl Config {
+    /// The longest message that the transport carries in one piece.
+    pub fn max_message_bytes(&self) -> usize {
+        self.queues.last().map_or(0, |queue| queue.message_bytes)
+    }
 }
 
 impl Default for Config {
@@ -119,6 +126,11 @@ pub enum Sharing {
 }
 
 impl QueueSpec {
+    /// The depth if the queue is shared, and otherwise 0.
+    pub fn shared_depth(&self) -> usize {
+        if matches!(self.sharing, Sharing::Shared { .. }) { self.depth } else { 0 }
+    }
+
     /// The queue used when `receive_queues` is unset: about 2 MiB, growing with peers to 16 MiB.
     pub fn default_for(message_bytes: usize) -> Self {
         let initial = ((2 << 20) / message_bytes).clamp(4, 256);

@@ -48,7 +48,7 @@ counters! {
     loopback_operations: "Puts, gets and atomics on this process's own memory",
     probes: "Reads posted to test a silent connection",
     connections: "Queue pairs that became connected",
-    open_queue_pairs: "Connected or connecting queue pairs that exist now",
+    open_queue_pairs: "Queue pairs to peers that exist now",
     dropped_handshakes: "Handshake steps dropped as invalid, or as a stranger's",
     registrations: "Ranges of application memory registered",
     open_registrations: "Such registrations that exist now, cached ones included",

@@ -57,6 +57,8 @@ pub enum Fault {
     Departed,
     #[error("the connection request was not answered")]
     Unanswered,
+    #[error("the peer has stopped answering probes")]
+    Silent,
     #[error("the peer has no room for another connection")]
     PeerFull,
     #[error("the completion queue of {entries} entries has no room for another connection")]
@@ -76,6 +78,18 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Whether trying to connect again would be a waste of time.
+    pub(super) fn is_lasting(&self) -> bool {
+        matches!(
+            self,
+            Self::DeviceLost(_)
+                | Self::CompletionsFull { .. }
+                | Self::TooManyQueuePairs { .. }
+                | Self::Memlock { .. }
+                | Self::NoRoute
+        )
+    }
+
     /// What is most likely to cure it.
     pub fn remedy(&self) -> &'static str {
         match self {
@@ -91,7 +105,7 @@ impl Fault {
             Self::Completion(Status::RemoteAccess) => {
                 "Check that the program keeps a buffer or window until its transfers are complete."
             }
-            Self::Completion(_) => {
+            Self::Completion(_) | Self::Silent => {
                 "Check that the peer is still running and that the link is up. If small messages \
                  pass and large ones fail, a switch has a smaller MTU: set btl_verbs_mtu."
             }

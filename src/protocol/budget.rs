@@ -1,0 +1,199 @@
+//! Sizes of queues and pools: the settings, cut to what the devices and the memlock limit allow.
+
+use super::config::{Config, EagerRdma, QueueSpec, RING_BYTES_RANGE, Sharing};
+use super::credits::{CONTROL_RESERVE, update_reserve};
+use super::fabric::Capabilities;
+use super::fault::Fault;
+use super::{frame, pool, ring, send_queue};
+
+/// Software atomics that one queue pair may have unanswered.
+pub const ATOMIC_WINDOW: usize = 8;
+/// A transfer lane's receives: the peer's requests, the replies to ours, and a greeting.
+pub const SERVICE_DEPTH: usize = 2 * ATOMIC_WINDOW + 1;
+
+/// Room in completion queues for processes that join the job later.
+const SPARE_PEERS: usize = 64;
+/// What an adapter's driver pins, roughly. Software devices pin nothing for these.
+const COMPLETION_BYTES: usize = 64;
+const QUEUE_PAIR_BYTES: usize = 64 << 10;
+/// The handshake's buffers, the beacon, and pages that slabs fill only in part.
+const RAIL_OVERHEAD_BYTES: usize = 96 << 10;
+/// At this divisor nothing can shrink further.
+const MAX_DIVISOR: usize = 1 << 15;
+
+/// The sizes that a process runs with.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The settings, with queues, pools and rings cut to fit.
+    pub config: Config,
+    /// Entries in each rail's main completion queue.
+    pub completions: usize,
+    /// Entries in a rail's service completion queue.
+    pub service_completions: usize,
+    /// What the rails pin besides pools and rings, roughly.
+    pub overhead_bytes: usize,
+    /// Pools and rings stop growing here, if memory is limited.
+    pub pool_limit_bytes: Option<usize>,
+    /// What that leaves for registering the application's memory.
+    pub cache_limit_bytes: Option<usize>,
+}
+
+/// What a process needs once it has exchanged messages and transfers with every peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Estimate {
+    pub queue_pairs: usize,
+    /// The most that pools, receive queues and rings can grow to.
+    pub pinned_bytes: usize,
+    /// A guess at what an adapter's driver pins on top, for its queues.
+    pub driver_bytes: usize,
+}
+
+impl Plan {
+    /// Under a memlock limit, pools aim for five eighths of it and leave the rest to transfers.
+    pub fn fit(config: &Config, rails: &[Capabilities]) -> Result<Self, Fault> {
+        let whole = fit_devices(config, rails);
+        let Some(limit_bytes) = config.memlock_bytes else { return Ok(Self::of(whole, rails)) };
+        let need_bytes =
+            |plan: &Self, peers: usize| pool_bytes(&plan.config, peers) + plan.overhead_bytes;
+        let mut divisor = 1;
+        let mut plan = Self::of(whole.clone(), rails);
+        while need_bytes(&plan, config.expected_peers) > limit_bytes / 8 * 5
+            && divisor < MAX_DIVISOR
+        {
+            divisor *= 2;
+            plan = Self::of(shrink(&whole, divisor), rails);
+        }
+        // Few jobs talk to every peer, so only a limit too low for one is refused.
+        if need_bytes(&plan, 1) > limit_bytes {
+            return Err(Fault::Memlock { need_bytes: need_bytes(&plan, 1), limit_bytes });
+        }
+        let peers = config.expected_peers;
+        plan.pool_limit_bytes =
+            Some((pool_bytes(&plan.config, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
+        plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(need_bytes(&plan, peers)));
+        Ok(plan)
+    }
+
+    fn of(config: Config, rails: &[Capabilities]) -> Self {
+        let max = least(rails, |rail| rail.max_completions);
+        let peers = config.expected_peers + SPARE_PEERS;
+        let receives = |queue: &QueueSpec| match queue.sharing {
+            Sharing::Shared { .. } => queue.depth,
+            Sharing::PerPeer { .. } => own_buffers(queue) * peers,
+        };
+        let wanted = config.send_slots + config.queues.iter().map(receives).sum::<usize>();
+        let completions = wanted.max(config.min_completions).min(max);
+        Self {
+            completions,
+            overhead_bytes: rails.len() * (RAIL_OVERHEAD_BYTES + completions * COMPLETION_BYTES),
+            service_completions: (SERVICE_DEPTH * peers).max(config.min_completions).min(max),
+            pool_limit_bytes: None,
+            cache_limit_bytes: None,
+            config,
+        }
+    }
+}
+
+/// The cost of talking to `peers` others over `rails` ports.
+pub fn estimate(plan: &Plan, rails: usize, peers: usize) -> Estimate {
+    let queue_pairs = peers * (plan.config.queues.len() + rails);
+    Estimate {
+        queue_pairs,
+        pinned_bytes: pool_bytes(&plan.config, peers),
+        driver_bytes: queue_pairs * QUEUE_PAIR_BYTES + rails * plan.completions * COMPLETION_BYTES,
+    }
+}
+
+/// The buffers that a shared queue has once `peers` use it.
+pub fn shared_buffers(queue: &QueueSpec, peers: usize) -> usize {
+    let Sharing::Shared { initial, .. } = queue.sharing else { return 0 };
+    (initial + peers.saturating_sub(1) * initial.div_ceil(4)).min(queue.depth)
+}
+
+/// The buffers that each peer has in a per-peer queue, with its reserves.
+pub fn own_buffers(queue: &QueueSpec) -> usize {
+    let Sharing::PerPeer { window, reserve } = queue.sharing else { return 0 };
+    queue.depth + update_reserve(queue.depth, window, reserve) + CONTROL_RESERVE
+}
+
+fn pool_bytes(config: &Config, peers: usize) -> usize {
+    let peers = peers.max(1);
+    let receives = config.queues.iter().map(|queue| {
+        (shared_buffers(queue, peers) + own_buffers(queue) * peers)
+            * frame::buffer_bytes(queue.message_bytes)
+    });
+    let sends = pool::class_bytes(config.max_message_bytes()).map(|bytes| {
+        let per_lane = send_queue::depth_for(config.signal_batch)
+            .min(send_queue::MAX_HELD_BYTES.div_ceil(bytes) + 8);
+        let limit = pool::class_limit(bytes, config.send_pool_bytes, config.send_slots);
+        limit.min(per_lane * peers * config.queues.len()) * bytes
+    });
+    let rings = match config.eager_rdma {
+        EagerRdma::Off => 0,
+        _ => config.max_eager_rdma.min(peers) * ring::buffer_bytes(config.ring_bytes),
+    };
+    receives.chain(sends).sum::<usize>() + rings
+}
+
+fn least(rails: &[Capabilities], limit: impl Fn(&Capabilities) -> usize) -> usize {
+    rails.iter().map(limit).min().expect("a fabric has a rail")
+}
+
+/// One layout serves every rail, so the least able device decides.
+fn fit_devices(config: &Config, rails: &[Capabilities]) -> Config {
+    let mut config = config.clone();
+    let completions = least(rails, |rail| rail.max_completions);
+    let shared_depth = least(rails, |rail| rail.max_shared_depth);
+    config.send_slots = config.send_slots.min(completions / 2);
+    let share = (completions - config.send_slots) / config.queues.len();
+    // Reserves can double a per-peer queue's buffers.
+    let own_depth = |buffers: usize| buffers.saturating_sub(CONTROL_RESERVE) / 2;
+    let device_depth = own_depth(least(rails, |rail| rail.max_queue_depth).min(share)).max(1);
+    let job_depth = own_depth(share / config.expected_peers.max(1)).max(4);
+    for queue in &mut config.queues {
+        *queue = match queue.sharing {
+            Sharing::Shared { .. } if shared_depth > 0 => resize(queue, shared_depth.min(share)),
+            Sharing::Shared { .. } => {
+                let depth = ((1 << 20) / queue.message_bytes).clamp(4, 128).min(queue.depth);
+                let sharing = Sharing::PerPeer { window: depth.div_ceil(2), reserve: 0 };
+                resize(&QueueSpec { depth, sharing, ..*queue }, device_depth.min(job_depth))
+            }
+            Sharing::PerPeer { .. } => resize(queue, device_depth),
+        };
+    }
+    config
+}
+
+/// The queue with no more than `max_depth` buffers, and its other numbers in proportion.
+fn resize(queue: &QueueSpec, max_depth: usize) -> QueueSpec {
+    let depth = queue.depth.min(max_depth).max(1);
+    let scale = |count: usize| (count * depth).div_ceil(queue.depth).min(depth);
+    let sharing = match queue.sharing {
+        Sharing::Shared { max_sends, initial } => {
+            Sharing::Shared { max_sends, initial: initial.min(depth) }
+        }
+        Sharing::PerPeer { window, reserve } => {
+            Sharing::PerPeer { window: scale(window), reserve: scale(reserve) }
+        }
+    };
+    QueueSpec { depth, sharing, refill_batch: queue.refill_batch.min(depth.div_ceil(2)), ..*queue }
+}
+
+/// Cuts the caps on growth first, and only then what one peer needs for full speed. Buffers keep
+/// their size, because peers with more memory rely on it.
+fn shrink(whole: &Config, divisor: usize) -> Config {
+    let mut config = whole.clone();
+    for queue in &mut config.queues {
+        *queue = resize(queue, (queue.depth / divisor).max(2));
+    }
+    config.send_pool_bytes /= divisor;
+    config.max_eager_rdma = whole.max_eager_rdma.div_ceil(divisor);
+    let late_divisor = divisor.div_ceil(16);
+    config.send_slots = (whole.send_slots / late_divisor).max(whole.send_slots.min(64));
+    if whole.ring_bytes / late_divisor >= *RING_BYTES_RANGE.start() {
+        config.ring_bytes /= late_divisor;
+    } else {
+        config.max_eager_rdma = 0;
+    }
+    config
+}

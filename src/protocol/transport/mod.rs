@@ -1,0 +1,279 @@
+//! The transport: the mechanisms of this module's parent, joined into one state machine.
+//!
+//! One lock guards it. Its methods are of four kinds:
+//!
+//! - *Peers*: [`add_peer`](Transport::add_peer), and [`introduce`](Transport::introduce) whenever
+//!   [`needs_card`](Transport::needs_card) says so before work is queued.
+//! - *Work*: [`send_now`](Transport::send_now) or [`send_staged`](Transport::send_staged), and
+//!   failing those [`enqueue`](Transport::enqueue); [`transfer`](Transport::transfer).
+//! - *Progress*, by the application: [`progress`](Transport::progress), then
+//!   [`recycle`](Transport::recycle). Any method may be called between the two.
+//! - *Service*, by the helper thread: [`serve`](Transport::serve), which alone knows the time.
+//!
+//! A failure is first noted on its lane and acted on later, in `settle`, so no peer or lane
+//! disappears under the code that is using it.
+
+mod chore;
+mod dial;
+mod eager;
+mod handshake;
+mod inspect;
+mod post;
+mod provision;
+mod receive;
+mod schedule;
+mod send;
+mod serve;
+mod teardown;
+mod transfer;
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+pub use self::send::Staged;
+pub use self::transfer::{Action, Transfer};
+use self::{dial::Dialer, eager::Rings, serve::Helper, transfer::Unfinished};
+use super::batch::{Batch, Client};
+use super::budget::Plan;
+use super::card::{Card, Name};
+use super::config::Config;
+use super::counters::Counters;
+use super::fabric::{Channel, Fabric};
+use super::fault::Fault;
+use super::lane::{LaneId, Lanes};
+use super::peer::{Contact, Health, PeerId, Peers, Route};
+use super::rail::Rail;
+use super::{frame, pairing};
+
+/// How many messages may be delivered past one that another thread has yet to deliver. ob1's
+/// sequence numbers wrap at 65,536.
+const MAX_LENT_ARRIVALS: usize = 16384;
+
+pub struct Transport<F: Fabric, C: Client> {
+    // Queue pairs are destroyed first, then shared queues, then the device.
+    lanes: Lanes<F>,
+    rails: Vec<Rail<F>>,
+    fabric: F,
+
+    plan: Plan,
+    name: Name,
+    card: Card,
+    peers: Peers<C::Message>,
+    transfers: Slab<Unfinished<F, C>>,
+    rings: Rings,
+    dialer: Dialer,
+    helper: Helper,
+    counters: Counters,
+
+    /// Where an inline frame is put together.
+    scratch: Box<[u8]>,
+    /// The lane whose list of requests has not been submitted.
+    unsubmitted: Option<LaneId>,
+    /// Peers that may be able to post something.
+    runnable: VecDeque<PeerId>,
+    stalled_peers: usize,
+    /// Lanes with a fault that has not been judged.
+    suspects: Vec<LaneId>,
+    live_lanes: usize,
+    is_closing: bool,
+
+    /// Counts progress calls.
+    epoch: u64,
+    ready: Box<Batch<F, C>>,
+    #[expect(clippy::vec_box, reason = "batches change hands as pointers")]
+    spare_batches: Vec<Box<Batch<F, C>>>,
+    /// Batches with arrivals that have not come back, and the arrivals lent since there were none.
+    lent_batches: usize,
+    lent_arrivals: usize,
+}
+
+impl<F: Fabric, C: Client> Transport<F, C> {
+    /// Sets up the first rail, so that a host that cannot work fails here. `token` is random.
+    pub fn new(fabric: F, config: &Config, name: Name, token: u64) -> Result<Self, Fault> {
+        let capabilities = fabric.rails();
+        let plan = Plan::fit(config, capabilities)?;
+        let card = Card {
+            token,
+            software_atomics: config.software_atomics || !capabilities[0].atomics,
+            queue_bytes: config.queues.iter().map(|queue| queue.message_bytes as u32).collect(),
+            ports: capabilities.iter().map(|rail| rail.port).collect(),
+        };
+        let rails: Vec<Rail<F>> = capabilities.iter().map(|rail| Rail::new(rail, &plan)).collect();
+        let inline_bytes = rails.iter().map(|rail| rail.inline_bytes).max().unwrap_or(0);
+        let mut transport = Self {
+            lanes: Lanes::new(),
+            rails,
+            fabric,
+            helper: Helper::new(config),
+            plan,
+            name,
+            card,
+            peers: Peers::new(),
+            transfers: Slab::new(),
+            rings: Rings::default(),
+            dialer: Dialer::default(),
+            counters: Counters::default(),
+            scratch: vec![0; frame::buffer_bytes(inline_bytes)].into(),
+            unsubmitted: None,
+            runnable: VecDeque::new(),
+            stalled_peers: 0,
+            suspects: Vec::new(),
+            live_lanes: 0,
+            is_closing: false,
+            epoch: 1,
+            ready: Batch::new(),
+            spare_batches: Vec::new(),
+            lent_batches: 0,
+            lent_arrivals: 0,
+        };
+        transport.open_first_rail()?;
+        Ok(transport)
+    }
+
+    /// What to publish in the modex.
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn fabric(&self) -> &F {
+        &self.fabric
+    }
+
+    /// Checks that a process can be reached, and names it. Connects nothing and keeps no card.
+    pub fn add_peer(&mut self, name: Name, card: &Card) -> Result<PeerId, Fault> {
+        pairing::pair((self.name, &self.card), (name, card))?;
+        let peer = self.peers.find_or_add(name);
+        self.peers[peer].is_released = false;
+        Ok(peer)
+    }
+
+    /// From now on, losing the peer is no error. Accepted sends still go.
+    pub fn release_peer(&mut self, peer: PeerId) {
+        self.peers[peer].is_released = true;
+    }
+
+    pub fn name_of(&self, peer: PeerId) -> Name {
+        self.peers[peer].name
+    }
+
+    /// Whether the peer must be introduced before a message or a transfer is queued for it.
+    #[inline]
+    pub fn needs_card(&self, peer: PeerId) -> bool {
+        match self.peers[peer].health {
+            Health::Alive => self.peers.link(peer).is_none_or(|link| link.contact.is_none()),
+            Health::Departed => true,
+            Health::Failed => false,
+        }
+    }
+
+    /// Gives the transport a peer's card, or the reason why there is none, which fails the peer.
+    pub fn introduce(&mut self, peer: PeerId, card: Result<Card, Fault>) {
+        if self.needs_card(peer)
+            && let Err(fault) = card.and_then(|card| self.read_card(peer, &card))
+        {
+            self.fail_peer(peer, fault, 0);
+        }
+    }
+
+    fn read_card(&mut self, peer: PeerId, card: &Card) -> Result<(), Fault> {
+        let incarnation = card.token as u32;
+        if self.peers[peer].health == Health::Departed {
+            if self.peers[peer].incarnation == Some(incarnation) {
+                return Err(Fault::Departed);
+            }
+            self.revive(peer, incarnation);
+        }
+        let pairs = pairing::pair((self.name, &self.card), (self.peers[peer].name, card))?;
+        let routes: Vec<Route> = pairs
+            .iter()
+            .map(|pair| Route {
+                rail: pair.local,
+                remote: pair.remote,
+                port: card.ports[pair.remote],
+                parts: VecDeque::new(),
+            })
+            .collect();
+        let atomic_route = routes.iter().position(|route| {
+            card.software_atomics
+                || (route.port.device == card.ports[0].device
+                    && self.fabric.rails()[route.rail].atomics)
+        });
+        let (token, software_atomics) = (card.token, card.software_atomics);
+        self.peers[peer].incarnation.get_or_insert(incarnation);
+        self.peers.activate(peer).contact =
+            Some(Contact { token, software_atomics, routes, atomic_route });
+        Ok(())
+    }
+
+    /// Sends what was held, polls each channel once, and returns what there is to report.
+    #[inline]
+    pub fn progress(&mut self) -> Option<Box<Batch<F, C>>> {
+        self.epoch += 1;
+        self.advance();
+        if self.ready.events() == 0 { None } else { self.lend_batch() }
+    }
+
+    #[inline]
+    fn advance(&mut self) {
+        if !self.runnable.is_empty() {
+            self.settle();
+        }
+        let mut completions = 0;
+        for rail in 0..self.rails.len() {
+            if self.rails[rail].beacon.is_some() {
+                completions += self.poll(rail, Channel::Main);
+            }
+            if self.rails[rail].service.is_some() {
+                completions += self.poll(rail, Channel::Service);
+            }
+        }
+        self.poll_rings();
+        if completions > 0 || !self.runnable.is_empty() || !self.suspects.is_empty() {
+            self.settle();
+        }
+    }
+
+    #[inline]
+    fn lend_batch(&mut self) -> Option<Box<Batch<F, C>>> {
+        let arrivals = self.ready.arrivals.len();
+        if arrivals > 0 {
+            if self.lent_batches > 0 && self.lent_arrivals + arrivals > MAX_LENT_ARRIVALS {
+                return None;
+            }
+            self.lent_batches += 1;
+            self.lent_arrivals += arrivals;
+            self.counters.messages_received += arrivals as u64;
+        }
+        let empty = self.spare_batches.pop().unwrap_or_else(Batch::new);
+        Some(std::mem::replace(&mut self.ready, empty))
+    }
+
+    /// Takes a batch back, in any order, with its arrivals still in it. Sends whatever was held
+    /// while it was out.
+    #[inline]
+    pub fn recycle(&mut self, mut batch: Box<Batch<F, C>>) {
+        if !batch.arrivals.is_empty() {
+            batch.arrivals.clear();
+            self.lent_batches -= 1;
+            if self.lent_batches == 0 {
+                self.lent_arrivals = 0;
+            }
+        }
+        for loan in batch.loans.drain(..) {
+            self.end_loan(loan);
+        }
+        batch.sent.clear();
+        batch.transfers.clear();
+        batch.failures.clear();
+        batch.wants_memory = false;
+        self.spare_batches.push(batch);
+        if !self.runnable.is_empty() || !self.suspects.is_empty() {
+            self.settle();
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Every request goes through here: admitted, entered in its lane's ledger, and later retired.
+//!
+//! Slots and send buffers are shared by a rail's lanes. A lane may take more only while it holds
+//! less than remains free, so a peer that is computing never holds a whole pool. When a pool runs
+//! low, every request is signaled and every tail is flushed.
+
+use std::ops::Range;
+
+use super::Transport;
+use super::schedule::Wait;
+use crate::protocol::batch::{Client, Outcome};
+use crate::protocol::fabric::{Data, Fabric, Operation, Request};
+use crate::protocol::fault::Status;
+use crate::protocol::lane::LaneId;
+use crate::protocol::pool::Fragment;
+use crate::protocol::rail::SLOTS;
+use crate::protocol::send_queue::{Held, MAX_HELD_BYTES, Purpose};
+use crate::protocol::work_id::WorkId;
+
+/// Where reads of a peer's beacon land in ours.
+const SINK: Range<usize> = 8..16;
+
+/// The local side of a request.
+pub(super) enum Source {
+    Empty,
+    /// In the fragment that the request holds or, if it holds none, inline from the scratch buffer.
+    Frame(Range<usize>),
+    Sink,
+    Transfer {
+        key: u32,
+        range: Range<usize>,
+    },
+}
+
+impl<F: Fabric, C: Client> Transport<F, C> {
+    /// Checks that the lane can take one more request, which is a SEND if `is_send`.
+    #[inline]
+    pub(super) fn admit(&self, id: LaneId, is_send: bool) -> Result<(), Wait> {
+        let lane = &self.lanes[id];
+        let free_slots = self.rails[lane.rail].free_slots;
+        if !lane.can_send() || !lane.sends.has_room() {
+            Err(Wait::Owed)
+        } else if is_send && lane.sends_to_shared && lane.sends.credits() == 0 {
+            Err(Wait::Credit)
+        } else if free_slots == 0 {
+            Err(Wait::Resource { rail: lane.rail, resource: SLOTS })
+        } else if lane.sends.in_flight() >= free_slots {
+            Err(Wait::Share(id))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A buffer for a frame on this lane, or none if the frame can go inline.
+    #[inline]
+    pub(super) fn frame_buffer(
+        &mut self,
+        id: LaneId,
+        payload_bytes: usize,
+        framing_bytes: usize,
+    ) -> Result<Option<Fragment<F::Buffer>>, Wait> {
+        if payload_bytes + framing_bytes <= self.rails[self.lanes[id].rail].inline_bytes {
+            return Ok(None);
+        }
+        self.take_fragment(id, payload_bytes).map(Some)
+    }
+
+    pub(super) fn take_fragment(
+        &mut self,
+        id: LaneId,
+        payload_bytes: usize,
+    ) -> Result<Fragment<F::Buffer>, Wait> {
+        let (rail, held_bytes) = (self.lanes[id].rail, self.lanes[id].sends.held_bytes());
+        let pool = &mut self.rails[rail].pool;
+        let class = pool.class_for(payload_bytes);
+        let available_bytes = pool.available_bytes(class);
+        if available_bytes > 0 && held_bytes >= available_bytes.min(MAX_HELD_BYTES) {
+            return Err(Wait::Share(id));
+        }
+        pool.take(class)
+            .or_else(|| {
+                self.grow_pool(rail, class);
+                self.rails[rail].pool.take(class)
+            })
+            .ok_or(Wait::Resource { rail, resource: class })
+    }
+
+    /// Posts a request that was admitted. The caller submits. A failure marks the lane.
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        id: LaneId,
+        operation: Operation,
+        source: Source,
+        held: Held<F::Buffer>,
+    ) {
+        let rail = &self.rails[self.lanes[id].rail];
+        let is_short = rail.is_short_of_slots()
+            || held.fragment.as_ref().is_some_and(|fragment| rail.pool.is_low(fragment.class()));
+        let signaled = is_short || self.lanes[id].sends.must_signal(&held);
+        self.enter(id, operation, source, held, signaled);
+        if is_short {
+            self.flush_rail(self.lanes[id].rail);
+        }
+    }
+
+    #[inline(always)]
+    fn enter(
+        &mut self,
+        id: LaneId,
+        operation: Operation,
+        source: Source,
+        held: Held<F::Buffer>,
+        signaled: bool,
+    ) {
+        if self.unsubmitted.is_some_and(|other| other != id) {
+            self.submit();
+        }
+        let lane = &mut self.lanes[id];
+        let rail = &mut self.rails[lane.rail];
+        let data = match source {
+            Source::Empty => Data::None,
+            Source::Frame(range) => match &held.fragment {
+                Some(fragment) => Data::Buffer(&fragment.buffer, range),
+                None => Data::Inline(&self.scratch[range]),
+            },
+            Source::Sink => Data::Buffer(rail.beacon.as_ref().expect("the rail is open"), SINK),
+            Source::Transfer { key, range } => Data::Memory {
+                memory: &self.transfers[key as usize].transfer.memory,
+                inline: matches!(operation, Operation::Write(_))
+                    && range.len() <= rail.inline_bytes,
+                range,
+            },
+        };
+        self.unsubmitted = (!matches!(data, Data::Inline(_))).then_some(id);
+        self.counters.work_requests += 1;
+        self.counters.inline_requests +=
+            u64::from(matches!(data, Data::Inline(_) | Data::Memory { inline: true, .. }));
+        let tail = lane.sends.tail();
+        let work_id = WorkId::Send { lane: id, tail: tail as u32 }.encode();
+        let result =
+            self.fabric.post(&lane.queue_pair, Request { id: work_id, signaled, operation, data });
+
+        // A tail holds a slot for its flush, and hands it to the request that ends it.
+        rail.free_slots -= usize::from(tail == 0) + usize::from(!signaled);
+        lane.sends.push(held, signaled);
+        if !signaled && !lane.is_listed {
+            lane.is_listed = true;
+            rail.tails.push(id);
+        }
+        if let Err(error) = result {
+            self.suspect(id, error.into());
+        }
+    }
+
+    #[inline]
+    pub(super) fn submit(&mut self) {
+        if let Some(id) = self.unsubmitted.take()
+            && let Err(error) = self.fabric.submit(&self.lanes[id].queue_pair)
+        {
+            self.suspect(id, error.into());
+        }
+    }
+
+    /// Ends the lane's tail, if it has one. The WQE and the slot for this are always there.
+    pub(super) fn flush_lane(&mut self, id: LaneId) {
+        let lane = &self.lanes[id];
+        if lane.sends.tail() > 0 && lane.can_send() {
+            self.counters.flushes += 1;
+            let write = Operation::Write(lane.beacon);
+            self.enter(id, write, Source::Empty, Held::bare(Purpose::Flush), true);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn flush_rail(&mut self, rail: usize) {
+        while let Some(id) = self.rails[rail].tails.pop() {
+            if let Some(lane) = self.lanes.get_mut(id) {
+                lane.is_listed = false;
+                self.flush_lane(id);
+            }
+        }
+    }
+
+    /// Asks for a completion for every request in flight, after which every pool is whole again.
+    pub fn flush(&mut self) {
+        self.settle();
+        for rail in 0..self.rails.len() {
+            self.flush_rail(rail);
+        }
+        self.submit();
+    }
+
+    /// Handles the completion of a request that had `tail` unsignaled ones before it.
+    pub(super) fn retire_requests(&mut self, id: LaneId, tail: u32, result: Result<u32, Status>) {
+        let Some(lane) = self.lanes.live(id) else { return };
+        if let Err(status) = result {
+            return self.suspect(id, status.into());
+        }
+        self.counters.send_completions += 1;
+        let rail = &mut self.rails[lane.rail];
+        let mut purpose = Purpose::None;
+        for _ in 0..=tail {
+            let held = lane.sends.pop().expect("a completion has its requests");
+            if let Some(fragment) = held.fragment {
+                rail.pool.give(fragment);
+            }
+            purpose = held.purpose;
+        }
+        rail.free_slots += tail as usize + 1;
+        let peer = lane.peer;
+        match purpose {
+            Purpose::None | Purpose::Flush => {}
+            Purpose::Part(key) => self.finish_part(key, Outcome::Done),
+            Purpose::Fence => self.peers.active(peer).fences -= 1,
+            Purpose::Probe => lane.is_probing = false,
+            Purpose::Farewell => self.retire(id),
+        }
+        self.unblock(peer);
+    }
+}

@@ -1,0 +1,187 @@
+//! The helper thread's share: events, timers, and progress for an application that is computing.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use super::Transport;
+use crate::protocol::batch::Client;
+use crate::protocol::config::Config;
+use crate::protocol::fabric::{Fabric, Signal};
+use crate::protocol::fault::Fault;
+use crate::protocol::lane::{Chore, Lane, LaneId, Role};
+use crate::protocol::peer::PeerId;
+use crate::protocol::send_queue::Purpose;
+
+/// While messages are held or waiting, the helper moves them on this often.
+const TICK: Duration = Duration::from_millis(2);
+
+/// The ticks go on for this long after the last such message, so that only the first burst after a
+/// quiet spell pays a system call to wake the helper.
+const ATTENTION_SPAN: Duration = Duration::from_millis(250);
+
+/// The most events that one call handles, so that the lock is soon free again.
+const SIGNALS_PER_CALL: usize = 64;
+
+/// A timer that has lost its purpose does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    Tick,
+    Probe,
+    Repeat(LaneId),
+    Bury(LaneId),
+    Redial(PeerId, Role),
+    GiveUp(PeerId, Role),
+}
+
+pub(super) struct Helper {
+    timers: BinaryHeap<Reverse<(Duration, Timer)>>,
+    /// Delays that start when the time is next known.
+    unstarted: Vec<(Duration, Timer)>,
+    /// Whether it is serving, or has been woken to.
+    is_awake: bool,
+    /// Whether it is ticking.
+    is_attentive: bool,
+    /// Whether anything has been held or has stalled since the last tick.
+    was_needed: bool,
+    last_needed: Duration,
+}
+
+impl Helper {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            timers: BinaryHeap::new(),
+            unstarted: config.probe_interval.iter().map(|&delay| (delay, Timer::Probe)).collect(),
+            is_awake: false,
+            is_attentive: false,
+            was_needed: false,
+            last_needed: Duration::ZERO,
+        }
+    }
+}
+
+impl<F: Fabric, C: Client> Transport<F, C> {
+    /// Does the helper thread's work, and says when to call again at the latest. Call it once at the
+    /// start, and whenever the fabric wakes the helper or has a signal. `now` never goes back.
+    pub fn serve(&mut self, now: Duration, may_have_signals: bool) -> Option<Duration> {
+        self.helper.is_awake = true;
+        let mut signals = 0;
+        while may_have_signals
+            && signals < SIGNALS_PER_CALL
+            && let Some(signal) = self.fabric.next_signal()
+        {
+            self.handle_signal(signal);
+            signals += 1;
+        }
+        loop {
+            self.settle();
+            let helper = &mut self.helper;
+            let started =
+                helper.unstarted.drain(..).map(|(delay, timer)| Reverse((now + delay, timer)));
+            helper.timers.extend(started);
+            if let Some(&Reverse((_, timer))) = helper.timers.peek().filter(|next| next.0.0 <= now)
+            {
+                helper.timers.pop();
+                self.fire(timer, now);
+            } else if !self.start_next_dial(now) {
+                break;
+            }
+        }
+        self.helper.is_awake = false;
+        if signals == SIGNALS_PER_CALL {
+            self.wake_helper();
+        }
+        self.helper.timers.peek().map(|next| next.0.0)
+    }
+
+    pub(super) fn wake_helper(&mut self) {
+        if !std::mem::replace(&mut self.helper.is_awake, true) {
+            self.fabric.wake_helper();
+        }
+    }
+
+    pub(super) fn after(&mut self, delay: Duration, timer: Timer) {
+        self.helper.unstarted.push((delay, timer));
+        self.wake_helper();
+    }
+
+    /// Something now waits that must move on even if the application makes no further call.
+    #[inline]
+    pub(super) fn keep_helper_attentive(&mut self) {
+        self.helper.was_needed = true;
+        if !self.helper.is_attentive {
+            self.helper.is_attentive = true;
+            self.after(TICK, Timer::Tick);
+        }
+    }
+
+    fn handle_signal(&mut self, signal: Signal<F>) {
+        match signal {
+            Signal::Handshake { rail, caller, bytes } => self.hear(rail, caller, &bytes),
+            Signal::Established { tag } => self.hear_confirmation(LaneId(tag)),
+            Signal::Disconnected { tag } => self.suspect(LaneId(tag), Fault::Disconnected),
+            Signal::Broken { tag, fault } => self.suspect(LaneId(tag), fault),
+            Signal::Drained { tag } => self.bury(LaneId(tag)),
+            Signal::Service { rail } => self.drain(rail),
+            Signal::RailLost { rail, fault } => self.lose_rail(rail, fault),
+        }
+        self.settle();
+    }
+
+    fn fire(&mut self, timer: Timer, now: Duration) {
+        match timer {
+            Timer::Tick => self.tick(now),
+            Timer::Probe => self.probe_silent_lanes(),
+            Timer::Repeat(lane) => self.repeat_step(lane),
+            Timer::Bury(lane) => self.bury(lane),
+            Timer::Redial(peer, role) => self.attempt(peer, role),
+            Timer::GiveUp(peer, role) => self.give_up(peer, role, now),
+        }
+    }
+
+    /// What arrives meanwhile waits in the batch for the application's next progress call.
+    fn tick(&mut self, now: Duration) {
+        self.advance();
+        if self.stalled_peers > 0 {
+            (0..self.rails.len()).for_each(|rail| self.drain(rail));
+        }
+        if std::mem::take(&mut self.helper.was_needed) || self.stalled_peers > 0 {
+            self.helper.last_needed = now;
+        }
+        self.helper.is_attentive = now < self.helper.last_needed + ATTENTION_SPAN;
+        if self.helper.is_attentive {
+            self.after(TICK, Timer::Tick);
+        }
+    }
+
+    /// A read is answered by the peer's device, so a peer that is computing passes. InfiniBand and
+    /// RoCE time a lost read out themselves; iWARP leaves it to TCP, which takes a quarter of an hour.
+    fn probe_silent_lanes(&mut self) {
+        let Some(interval) = self.plan.config.probe_interval else { return };
+        self.after(interval, Timer::Probe);
+        (0..self.rails.len()).for_each(|rail| self.drain(rail));
+        let is_watched = |lane: &&Lane<F>| {
+            lane.can_send() && (lane.role.is_messages() || self.is_awaiting_transfers(lane.peer))
+        };
+        let watched: Vec<LaneId> = self.lanes.iter().filter(is_watched).map(|l| l.id).collect();
+        for id in watched {
+            let lane = &mut self.lanes[id];
+            if std::mem::take(&mut lane.was_heard) {
+                lane.waited = Duration::ZERO;
+            } else if !lane.is_probing {
+                (lane.is_probing, lane.waited) = (true, Duration::ZERO);
+                self.counters.probes += 1;
+                self.add_chore(id, Chore::Read(Purpose::Probe));
+            } else if self.rails[lane.rail].is_iwarp {
+                lane.waited += interval;
+                if lane.waited >= self.plan.config.connect_timeout {
+                    self.suspect(id, Fault::Silent);
+                }
+            }
+        }
+    }
+
+    fn is_awaiting_transfers(&self, peer: PeerId) -> bool {
+        self.peers.link(peer).is_some_and(|link| link.unfinished_transfers > 0)
+    }
+}
