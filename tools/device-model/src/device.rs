@@ -206,6 +206,7 @@ impl<M: Memory, W: Wire> Device<M, W> {
     }
 
     /// Takes the oldest completion. A send's frees its slot and those of all before it.
+    #[inline(always)]
     pub fn poll_cq(&mut self, id: CqId) -> Option<Completion> {
         let Some(cq) = self.engine.cqs.get_mut(id.0) else {
             self.engine.violate(Violation::UnknownHandle);

@@ -51,6 +51,7 @@ impl<M: Memory, W: Wire> Engine<M, W> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn complete(&mut self, id: CqId, entry: Entry, solicited: bool) {
         match entry.frees_up_to {
             Some(_) => self.counters.send_completions += 1,

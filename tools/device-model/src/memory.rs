@@ -134,6 +134,7 @@ impl Region {
 
 impl Table<Region> {
     /// Where `sge` lies in the memory, if its key allows the use.
+    #[inline(always)]
     pub(crate) fn translate(&self, domain: u32, sge: Sge, needed: Access) -> Option<u64> {
         let region = self.get(sge.key)?;
         let offset = sge.address.checked_sub(region.address)?;
@@ -144,6 +145,7 @@ impl Table<Region> {
 
     /// Visits the pieces of memory that hold `span` of a list's bytes, each with its place
     /// within the span. Stops with `None` at an entry whose key does not allow the use.
+    #[inline(always)]
     pub(crate) fn walk(
         &self,
         domain: u32,

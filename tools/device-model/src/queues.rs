@@ -9,6 +9,7 @@ use crate::{Completion, QpId, Sge, Violation};
 pub(crate) type SgeList = SmallVec<[Sge; 2]>;
 
 /// Checks a list's shape and returns its length in bytes.
+#[inline(always)]
 pub(crate) fn measure(sges: &[Sge], max_sges: u32) -> Result<u64, Violation> {
     if sges.len() > max_sges as usize {
         return Err(Violation::TooManySges);
@@ -52,6 +53,7 @@ impl ReceiveQueue {
         Self { receives: VecDeque::new(), depth, max_sges }
     }
 
+    #[inline(always)]
     pub(crate) fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), Violation> {
         let capacity_bytes = measure(sges, self.max_sges)?;
         if self.receives.len() >= self.depth as usize {

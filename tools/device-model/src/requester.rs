@@ -51,6 +51,7 @@ pub(crate) struct Requester {
 }
 
 impl Operation {
+    #[inline]
     fn fetches(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
@@ -65,6 +66,7 @@ impl Operation {
         }
     }
 
+    #[inline]
     fn local_access(&self, profile: &Profile) -> Access {
         match self {
             Self::Read(_) if profile.iwarp => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
@@ -76,6 +78,7 @@ impl Operation {
 
 impl Request {
     /// Fills in what this request's packet says, `offset` bytes in. Returns an atomic's operands.
+    #[inline(always)]
     fn describe(&self, header: &mut Header, offset: u32) -> Option<[u64; 2]> {
         let left = self.length - offset;
         header.total = self.length;
@@ -117,6 +120,7 @@ impl Request {
 
 impl QueuePair {
     /// Checks every rule that can be checked at the post, and returns the request's length.
+    #[inline(always)]
     fn admit(&self, profile: &Profile, request: &SendRequest) -> Result<u32, Violation> {
         let require = |holds: bool, violation| if holds { Ok(()) } else { Err(violation) };
         let (id, operation) = (self.id, &request.operation);
@@ -201,6 +205,7 @@ impl QueuePair {
     }
 
     /// Whether request number `sent` exists and waits for nothing but the wire.
+    #[inline]
     fn can_transmit(&self) -> bool {
         let queue = &self.requester;
         queue.requests.get((queue.sent - queue.completed) as usize).is_some_and(|next| {

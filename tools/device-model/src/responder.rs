@@ -200,6 +200,7 @@ impl QueuePair {
         true
     }
 
+    #[inline(always)]
     fn advance(&mut self, engine: &mut Engine<impl Memory, impl Wire>, header: &Header) {
         let responder = &mut self.responder;
         responder.psn = (responder.psn + 1) & PSN_MASK;
@@ -260,6 +261,7 @@ impl QueuePair {
     }
 
     /// Takes the next receive, and says which protection domain its buffers are in.
+    #[inline(always)]
     fn take_receive(
         &mut self,
         engine: &mut Engine<impl Memory, impl Wire>,

@@ -1,11 +1,12 @@
 //! The process's one device, its lock, and the thread that runs it when nobody polls.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
 use device_model::{Counters, Device, Error};
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::events::Events;
 use crate::memory::ProcessMemory;
@@ -32,18 +33,26 @@ pub struct Adapter {
     started: Instant,
 }
 
-static ADAPTER: LazyLock<Mutex<Adapter>> = LazyLock::new(start);
-/// Counts polls. It is written only under the lock.
+/// Releasing a sleeping lock would wait for a post's stores to reach the peer, as a doorbell does not.
+type Lock = SpinMutex<Adapter, spin::Yield>;
+pub type Locked = SpinMutexGuard<'static, Adapter>;
+
+static ADAPTER: LazyLock<Lock> = LazyLock::new(start);
+/// Counts polls, roughly.
 static POLLS: AtomicU32 = AtomicU32::new(0);
 /// The process that started the device; a child of `fork` must leave it alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-#[inline]
-pub fn lock() -> MutexGuard<'static, Adapter> {
-    ADAPTER.lock().unwrap_or_else(|_| die("the device's thread has panicked"))
+#[inline(always)]
+pub fn lock() -> Locked {
+    ADAPTER.try_lock().unwrap_or_else(|| {
+        // Makes the device's thread stand back.
+        POLLS.fetch_add(DRIVING_POLLS, Relaxed);
+        ADAPTER.lock()
+    })
 }
 
-fn start() -> Mutex<Adapter> {
+fn start() -> Lock {
     let wire = SharedMemoryWire::default();
     let device = Device::new(SETTINGS.profile, NODE.first_lid(), 0, ProcessMemory, wire);
     OWNER.store(process::id(), Relaxed);
@@ -54,24 +63,20 @@ fn start() -> Mutex<Adapter> {
         libc::atexit(finish);
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = thread::Builder::new().name("software-adapter".into()).spawn(run_unattended);
+        let spawned =
+            thread::Builder::new().name("software-adapter".into()).spawn(|| run_unattended());
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         spawned
     };
     if let Err(error) = spawned {
         die(&format!("cannot start the device's thread: {error}"));
     }
-    Mutex::new(Adapter {
-        device,
-        events: Events::default(),
-        post_calls: 0,
-        started: Instant::now(),
-    })
+    Lock::new(Adapter { device, events: Events::default(), post_calls: 0, started: Instant::now() })
 }
 
 impl Adapter {
     /// Calls a verb of the model, and passes on the events and violations that it caused.
-    #[inline]
+    #[inline(always)]
     pub fn call<T>(
         &mut self,
         verb: impl FnOnce(&mut Model) -> Result<T, Error>,
@@ -92,12 +97,17 @@ impl Adapter {
     #[inline]
     fn publish(&mut self) {
         if self.device.has_news() {
-            while let Some(event) = self.device.next_event() {
-                self.events.raise(event);
-            }
-            for violation in self.device.take_violations() {
-                say(format_args!("violation: {violation:?}"));
-            }
+            self.publish_news();
+        }
+    }
+
+    #[cold]
+    fn publish_news(&mut self) {
+        while let Some(event) = self.device.next_event() {
+            self.events.raise(event);
+        }
+        for violation in self.device.take_violations() {
+            say(format_args!("violation: {violation:?}"));
         }
     }
 
@@ -112,10 +122,11 @@ impl Adapter {
     #[inline]
     fn run(&mut self) -> bool {
         let mut packets = 0;
-        // SAFETY: the inbox is this process's, and `self` is held under the lock.
-        while packets < PACKETS_PER_POLL
-            && unsafe { NODE.inbox.pop(|header, payload| self.device.receive(header, payload)) }
-        {
+        while packets < PACKETS_PER_POLL {
+            // SAFETY: the inbox is this process's, and `self` is held under the lock.
+            if !unsafe { NODE.inbox.pop(|header, payload| self.device.receive(header, payload)) } {
+                break;
+            }
             packets += 1;
         }
         if self.device.has_work() {
@@ -134,16 +145,16 @@ impl Adapter {
     }
 }
 
-fn run_unattended() {
+/// A panic here must end the process, as one inside a verb does, and `extern "C"` sees to that.
+extern "C" fn run_unattended() {
     let (mut last_tick, mut short_naps) = (Instant::now(), 0u32);
     loop {
         let polls = POLLS.load(Relaxed);
         thread::sleep(if short_naps > 0 { SHORT_NAP } else { IDLE_NAP });
         short_naps = short_naps.saturating_sub(1);
         let is_driven = || POLLS.load(Relaxed).wrapping_sub(polls) >= DRIVING_POLLS;
-        // Never waiting for the lock spares a polling program the system call that would wake us.
         while !is_driven()
-            && let Ok(mut adapter) = ADAPTER.try_lock()
+            && let Some(mut adapter) = ADAPTER.try_lock()
         {
             let received = adapter.run();
             if received || adapter.device.has_work() {
@@ -154,7 +165,7 @@ fn run_unattended() {
             }
         }
         if last_tick.elapsed() >= TICK_INTERVAL
-            && let Ok(mut adapter) = ADAPTER.try_lock()
+            && let Some(mut adapter) = ADAPTER.try_lock()
         {
             adapter.tick();
             last_tick = Instant::now();
@@ -171,7 +182,7 @@ extern "C" fn finish() {
     let mut statistics = None;
     // `exit` may have been called by a signal handler that interrupted a verb.
     while begun.elapsed() < EXIT_PATIENCE {
-        if let Ok(mut adapter) = ADAPTER.try_lock() {
+        if let Some(mut adapter) = ADAPTER.try_lock() {
             adapter.tick();
             statistics = Some((*adapter.device.counters(), adapter.post_calls));
             if !adapter.device.has_work() {

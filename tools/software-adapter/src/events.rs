@@ -6,7 +6,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::RawFd;
-use std::sync::MutexGuard;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -14,7 +13,7 @@ use device_model::{CqId, Event, QpId, SrqId};
 use rdma_sys::ibv_event_type::{self, *};
 use rdma_sys::{ibv_async_event, ibv_comp_channel, ibv_context, ibv_cq};
 
-use crate::adapter::{Adapter, lock};
+use crate::adapter::{Locked, lock};
 use crate::{Errno, allocate, pointer_or_null, release, zero_or_minus_one};
 
 /// Something that events are about.
@@ -109,7 +108,7 @@ impl Events {
 
 /// Ends the events of a destroyed subject. Like libibverbs, it waits until those already taken
 /// are acknowledged, since another thread may be reading the object.
-pub fn retire(mut adapter: MutexGuard<'static, Adapter>, subject: Subject) {
+pub fn retire(mut adapter: Locked, subject: Subject) {
     let Some(Listener { object, .. }) = adapter.events.listeners.remove(&subject) else { return };
     while adapter.events.remove_first(|event| event.object == object).is_some() {}
     while adapter.events.unacknowledged.get(&object).is_some_and(|&left| left > 0) {

@@ -64,7 +64,7 @@ pub struct SharedMemoryWire {
 }
 
 impl SharedMemoryWire {
-    #[inline]
+    #[inline(always)]
     fn inbox(&mut self, node: u16) -> Option<&Inbox> {
         if node == NODE.number {
             return Some(&NODE.inbox);

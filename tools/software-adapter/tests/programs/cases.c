@@ -156,11 +156,12 @@ static double seconds(void)
 /* The floor under any transport: 8 inline bytes each way. */
 static void ping_pong(enum ibv_wr_opcode opcode, uint64_t rounds)
 {
-    for (int posted = 0; posted < DEPTH; posted++) post_receive();
+    for (int posted = 0; posted < DEPTH / 2; posted++) post_receive();
     double start = seconds();
     for (uint64_t round = 1; round <= rounds; round++) {
         unsigned flags = IBV_SEND_INLINE | (round % SIGNAL_EVERY ? 0 : IBV_SEND_SIGNALED);
         CHECK(!leads || !post(opcode, &round, sizeof round, flags));
+        if (opcode == IBV_WR_SEND) post_receive();
         for (bool arrived = false; !arrived;) {
             struct ibv_wc done;
             bool polled = ibv_poll_cq(cq, 1, &done) == 1;
@@ -170,7 +171,6 @@ static void ping_pong(enum ibv_wr_opcode opcode, uint64_t rounds)
         }
         CHECK(*(volatile uint64_t *)buffer == round);
         CHECK(leads || !post(opcode, &round, sizeof round, flags));
-        if (opcode == IBV_WR_SEND) post_receive();
     }
     if (leads) printf("%.3f us one way\n", (seconds() - start) * 1e6 / rounds / 2);
 }
