@@ -2,7 +2,7 @@
 #
 #   MPICC=PATH        the Open MPI to build for (mpicc)
 #   OMPI_SOURCE=DIR   its configured source, if it was installed without its internal headers
-#   PREFIX=DIR        install in DIR/lib/openmpi instead of ~/.openmpi/components
+#   PREFIX=DIR        install under DIR instead of ~/.openmpi/components and ~/.local
 #   DESTDIR=DIR       put DIR in front of every installed path
 
 # Paths reach the recipes through the environment, so that spaces and quotes stay text.
@@ -12,11 +12,10 @@ $(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR,$(if $($(name)), \
 	$(eval override $(name) := $$(call expand_tilde,$$(value $(name))))$(eval export $(name))))
 
 export BUILT := $(or $(CARGO_TARGET_DIR),target)/release
-export COMPONENTS := $(DESTDIR)$(if $(PREFIX),$(PREFIX)/lib/openmpi,$(HOME)/.openmpi/components)
 
 C_WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: build demo lint test test-full install uninstall
+.PHONY: build demo lint test test-full install uninstall package
 .NOTPARALLEL:
 
 build:
@@ -47,9 +46,11 @@ test-full:
 	cargo test --locked --workspace --no-fail-fast -- --include-ignored
 
 install: build
-	install -D -m 644 "$$BUILT/libmca_btl_verbs.so" "$$COMPONENTS/mca_btl_verbs.so"
-	@echo "Installed $$COMPONENTS/mca_btl_verbs.so"
+	@packaging/install.sh add
 
 uninstall:
-	rm -f "$$COMPONENTS/mca_btl_verbs.so"
-	@rmdir "$$COMPONENTS" $(if $(PREFIX),,"$${COMPONENTS%/*}") 2>/dev/null || true
+	@packaging/install.sh remove
+
+package: build
+	@tools/install-packages package
+	@packaging/build-deb.sh "$$BUILT"

@@ -13,6 +13,8 @@ pub const ENVIRONMENT_PREFIX: &str = "OMPI_MCA_";
 pub struct Line {
     /// Counted from 1.
     pub number: usize,
+    /// Whether it is written as `mpirun`'s options.
+    pub has_options: bool,
     pub item: Item,
 }
 
@@ -33,7 +35,11 @@ pub enum Item {
 
 /// Reads a file as UTF-8. Other bytes, such as a comment in Latin-1, are replaced.
 pub fn read(path: &Path) -> io::Result<Vec<Line>> {
-    Ok(parse(&String::from_utf8_lossy(&fs::read(path)?)))
+    let bytes = fs::read(path)?;
+    if bytes.contains(&0) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not text in UTF-8"));
+    }
+    Ok(parse(&String::from_utf8_lossy(&bytes)))
 }
 
 /// The parameters that a file sets. An unreadable file sets none.
@@ -48,9 +54,11 @@ pub fn names_in_file(path: &Path) -> Vec<String> {
 pub fn parse(text: &str) -> Vec<Line> {
     let mut in_block_comment = false;
     let mut lines = Vec::new();
-    for (text, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    for (text, number) in text.lines().zip(1..) {
         let items = line_items(text.trim(), &mut in_block_comment);
-        lines.extend(items.into_iter().map(|item| Line { number, item }));
+        let has_options = text.trim().starts_with('-');
+        lines.extend(items.into_iter().map(|item| Line { number, has_options, item }));
     }
     lines
 }

@@ -27,6 +27,16 @@ impl Parameter {
         let twins = self.openib_names.iter().map(|name| format!("{OPENIB_PREFIX}{name}"));
         [format!("{PREFIX}{}", self.name)].into_iter().chain(twins)
     }
+
+    /// The parameter that may not be set together with this one.
+    pub fn rival(&self) -> Option<&'static str> {
+        RIVALS
+            .iter()
+            .find(|pair| pair.contains(&self.name))?
+            .iter()
+            .copied()
+            .find(|name| *name != self.name)
+    }
 }
 
 /// Settings while they are being read, before the sizes are made to agree.
@@ -326,7 +336,7 @@ fn eager_rdma(text: &str) -> Result<EagerRdma, Expected> {
 fn ring_bytes(text: &str) -> Result<usize, Expected> {
     match bytes(text, RING_BYTES_RANGE) {
         Ok(size) if size.is_power_of_two() => Ok(size),
-        _ => Err("a power of two from 4k to 1m".into()),
+        _ => Err("a power of two from 4096 to 1048576 (4k to 1m)".into()),
     }
 }
 

@@ -101,8 +101,9 @@ pub fn tristate(text: &str) -> Result<Option<bool>, Expected> {
 /// Names such as `mlx5_0`, `mlx5_0:1` and `eth2`. Whether they exist differs from host to host.
 pub fn interfaces(text: &str) -> Result<Vec<String>, Expected> {
     let names: Vec<_> = items(text).map(String::from).collect();
-    if names.is_empty() {
-        return Err("a list of devices or ports, such as mlx5_0,mlx5_1:1".into());
+    // A word processor's quotes and commas would otherwise become part of a name.
+    if names.is_empty() || !names.iter().all(|name| name.is_ascii()) {
+        return Err("a list of devices or ports in ASCII, such as mlx5_0,mlx5_1:1".into());
     }
     Ok(names)
 }

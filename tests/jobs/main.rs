@@ -4,14 +4,18 @@
 //! everything is a thousand times slower. Ignored tests are the rest: `make test-full` runs them.
 
 mod bursts;
+mod check;
 mod costs;
+mod doctor;
 mod exits;
 mod fast_paths;
 mod memory;
 mod messages;
 mod one_sided;
+mod packaging;
 mod processes;
 mod series;
 mod settings;
 mod stage;
 mod threads;
+mod tuning_files;

@@ -179,6 +179,7 @@ fn a_refusal_gives_the_name_as_typed_the_value_and_what_is_allowed() {
         ("cpc_exclude", "udcm,rdmacm", "leaves rdmacm or udcm"),
         ("ipaddr_include", "eth0", "10.1.0.0/16"),
         ("if_include", ",", "mlx5_0"),
+        ("if_exclude", "“mlx5_0”", "ASCII"),
         ("flags", "send,gett", "send, put, get"),
         ("connect_timeout", "0", "above 0"),
         ("stall_report", "nan", "seconds"),
