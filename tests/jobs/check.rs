@@ -50,7 +50,7 @@ fn a_sound_path_passes_on_every_kind_of_link() {
         [(On::Adapter, "udcm"), (On::TwoGuests, "198.18.0.2"), (On::SoftIwarp, "siw0:1")]
     {
         for output in meet(on, check(""), check("")) {
-            assert_outcome(&output, 0, &[port, "16496 bytes each way", "get of 1048576 bytes"]);
+            assert_outcome(&output, 0, &[port, "16496 bytes each way", "a put and a get of"]);
             assert_eq!(output.stderr, "");
         }
     }
@@ -61,13 +61,12 @@ fn a_path_that_drops_large_packets_fails_with_the_mtu_as_its_suspect() {
     let _turn = take_turn();
     let bed = On::TwoGuests.bed();
     let hasty = "--mca btl_verbs_ib_timeout 14";
-    // A token bucket drops every packet that is larger than its burst.
-    let narrow = "tc qdisc add dev net0 root tbf rate 10gbit burst 1600 limit 10m";
-    bed.shell(Host::First, narrow).unwrap();
+    // The port's own MTU stays large, as it does behind a switch with a small one.
+    bed.shell(Host::First, "ip route add 198.18.0.2 dev net0 mtu lock 1500").unwrap();
     let failed = meet(On::TwoGuests, check(hasty), check(hasty));
     let advised = || check("--mca btl_verbs_mtu 1024");
     let cured = meet(On::TwoGuests, advised(), advised());
-    bed.shell(Host::First, "tc qdisc del dev net0 root").unwrap();
+    bed.shell(Host::First, "ip route delete 198.18.0.2").unwrap();
     for (failed, cured) in failed.iter().zip(&cured) {
         assert_outcome(failed, 1, &["64 bytes each way", "failed", "btl_verbs_mtu 1024"]);
         assert_outcome(cured, 0, &["MTU 1024"]);

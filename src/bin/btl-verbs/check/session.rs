@@ -75,7 +75,8 @@ impl Session {
         let transport = Transport::new(fabric, &config, name, token).map_err(explain)?;
         let room_bytes = transport.plan().cache_limit_bytes.unwrap_or(usize::MAX);
         let part_bytes = room_bytes / registrar.devices() / (window::PARTS + 1);
-        let source = pattern(token, part_bytes.clamp(MIN_TRANSFER_BYTES, TRANSFER_BYTES));
+        let source =
+            pattern(token, 1 << part_bytes.clamp(MIN_TRANSFER_BYTES, TRANSFER_BYTES).ilog2());
         let window = Window::new(&registrar, &source).map_err(explain)?;
         let started = Instant::now();
         Ok(Self { transport, window, name, started, inbox: Vec::new(), finished_transfer: None })

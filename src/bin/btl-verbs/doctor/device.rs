@@ -99,5 +99,11 @@ pub fn examine_memory(
             report.warning(TOPIC, text, RAISE_MEMLOCK);
         }
     }
+    let Estimate { pinned_bytes, driver_bytes, .. } = job.estimate(&plan, rails.len());
+    if limit_bytes.is_some_and(|limit_bytes| pinned_bytes + driver_bytes > limit_bytes) {
+        let need = size(pinned_bytes + driver_bytes);
+        let text = format!("a rank that talks to every other may need {need}, and would then fail");
+        report.warning(TOPIC, text, RAISE_MEMLOCK);
+    }
     Some(plan)
 }
