@@ -7,6 +7,13 @@ pub struct Counter {
     pub read: fn(&Counters) -> u64,
 }
 
+impl Counter {
+    /// Whether it says how things stand, rather than how often something has happened.
+    pub fn is_level(&self) -> bool {
+        self.name.starts_with("open_") || self.name.ends_with("pinned_bytes")
+    }
+}
+
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,6 +29,7 @@ macro_rules! counters {
 
 counters! {
     pinned_bytes: "Bytes now registered for pools, receive queues and rings",
+    peak_pinned_bytes: "The most that those have been",
     messages_sent: "Messages handed to the device",
     messages_received: "Messages received",
     sends: "Frames of messages sent with a SEND",

@@ -69,6 +69,10 @@ pub enum Fault {
     Memlock { need_bytes: usize, limit_bytes: usize },
     #[error("the peer sent something invalid: {0}")]
     Wire(#[from] WireError),
+    #[error("the peer has no usable port, or has not loaded the plug-in")]
+    NoCard,
+    #[error("the peer has a different architecture")]
+    Architecture,
     #[error("no port here can reach one of the peer's")]
     NoRoute,
     #[error("no port here can do atomics on the device that the peer names for them")]
@@ -113,6 +117,8 @@ impl Fault {
                 "Check that the peer is still running, then test the path with `btl-verbs check`. \
                  btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports."
             }
+            Self::NoCard => "Run `btl-verbs doctor` on the peer's host.",
+            Self::Architecture => "Use another transport between such hosts.",
             Self::DeviceLost(_) => "Check this host's adapter and its kernel log.",
             Self::Disconnected | Self::Departed => "Look for an earlier error from the peer.",
             Self::Wire(_) => "Install the same build of btl-verbs on every host.",

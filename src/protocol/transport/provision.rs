@@ -59,6 +59,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
         })?;
         self.counters.pinned_bytes = need_bytes as u64;
+        self.counters.peak_pinned_bytes = self.counters.peak_pinned_bytes.max(need_bytes as u64);
         Ok(buffers)
     }
 

@@ -1,0 +1,124 @@
+//! Finds Open MPI's internal headers, then joins Rust and `c_glue/` in both directions.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, exit};
+use std::{env, fs};
+
+const SERIES: [&str; 2] = ["4.1.", "5.0."];
+const BTL_HEADER: &str = "opal/mca/btl/btl.h";
+const OPAQUE: &str =
+    "opal_(free_list_item|convertor|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
+const OFFERED: &str = "src/ompi/offered.rs";
+
+fn main() {
+    if let Err(message) = build() {
+        message.lines().for_each(|line| println!("cargo::error={line}"));
+        exit(1);
+    }
+}
+
+fn build() -> Result<(), String> {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    for path in ["c_glue", "cbindgen.toml", OFFERED] {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    let version = open_mpi_version()?;
+    println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
+    let mut flags = vec![format!("-I{}", out.display())];
+    flags.extend(
+        header_directories(&version)?.iter().map(|dir| format!("-isystem{}", dir.display())),
+    );
+
+    let config = cbindgen::Config::from_file("cbindgen.toml")?;
+    let offered = cbindgen::Builder::new().with_config(config).with_src(OFFERED).generate();
+    offered.map_err(|error| error.to_string())?.write_to_file(out.join("offered.h"));
+    bind(&flags, &out.join("glue.rs"))?;
+    let mut glue = cc::Build::new();
+    glue.file("c_glue/glue.c").std("gnu11").flag("-fvisibility=hidden").flags(&flags);
+    glue.try_compile("glue").map_err(|error| error.to_string())?;
+
+    // Open MPI's functions are bound on first use, so that the wrong Open MPI can load the plug-in
+    // and be told so. It is never unloaded, since threads may hold its destructors.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,lazy,-z,nodelete");
+    Ok(())
+}
+
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn ask_mpicc(question: &str) -> Result<String, String> {
+    let mpicc = setting("MPICC").unwrap_or_else(|| "mpicc".into());
+    let advice = "Install Open MPI's development files, or set MPICC to its mpicc.";
+    let output = Command::new(&mpicc).arg(question).output();
+    let output = output.map_err(|error| format!("Cannot run {mpicc}: {error}. {advice}"))?;
+    if !output.status.success() {
+        return Err(format!("{mpicc} does not answer {question} as Open MPI's does. {advice}"));
+    }
+    Ok(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
+}
+
+fn open_mpi_version() -> Result<String, String> {
+    let answer = ask_mpicc("--showme:version")?;
+    let version =
+        answer.split_once("Open MPI ").and_then(|(_, rest)| rest.split_whitespace().next());
+    let version = version.ok_or_else(|| format!("No Open MPI version in {answer:?}."))?;
+    if !SERIES.iter().any(|series| version.starts_with(series)) {
+        return Err(format!(
+            "Open MPI {version} is not supported: btl-verbs builds for 4.1 and 5.0. \
+             Set MPICC to the mpicc of one of those."
+        ));
+    }
+    Ok(version.into())
+}
+
+fn header_directories(version: &str) -> Result<Vec<PathBuf>, String> {
+    let mut directories = Vec::new();
+    if let Some(source) = setting("OMPI_SOURCE") {
+        directories.extend(source_directories(Path::new(&source), version)?);
+    }
+    for directory in ask_mpicc("--showme:incdirs")?.split_whitespace().map(PathBuf::from) {
+        directories.extend([directory.join("openmpi"), directory]);
+    }
+    let Some(root) = directories.iter().find(|directory| directory.join(BTL_HEADER).exists())
+    else {
+        return Err(format!(
+            "Open MPI {version} was installed without its internal headers.\n\
+             Unpack the source of Open MPI {version}, and add OMPI_SOURCE=DIR to the make command."
+        ));
+    };
+    println!("cargo::rerun-if-changed={}", root.join(BTL_HEADER).display());
+    // The internal headers of 5.0 include PMIx's, which a distribution may keep elsewhere.
+    let pmix = pkg_config::Config::new().cargo_metadata(false).probe("pmix");
+    directories.extend(pmix.into_iter().flat_map(|library| library.include_paths));
+    // Moving a standard directory forward would break the compiler's own headers.
+    directories.retain(|directory| directory != Path::new("/usr/include"));
+    Ok(directories)
+}
+
+fn source_directories(source: &Path, version: &str) -> Result<Vec<PathBuf>, String> {
+    let config = source.join("opal/include/opal_config.h");
+    fs::metadata(&config).map_err(|error| {
+        format!("OMPI_SOURCE is not a configured source of Open MPI {version}: {config:?}: {error}")
+    })?;
+    Ok(vec![source.into(), source.join("opal/include"), source.join("ompi/include")])
+}
+
+fn bind(flags: &[String], to: &Path) -> Result<(), String> {
+    let bindings = bindgen::Builder::default()
+        .header("c_glue/glue.h")
+        .clang_args(flags)
+        .allowlist_function("glue_.*")
+        .allowlist_type("mca_btl_base_(component|module|descriptor)_t")
+        .allowlist_type(OPAQUE)
+        .allowlist_var("(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|OPAL_(SUCCESS|ERROR|ERR_.*)")
+        .blocklist_type("Glue(Hooks|Name|Process)")
+        .opaque_type(OPAQUE)
+        .prepend_enum_name(false)
+        .derive_debug(false)
+        .generate_comments(false)
+        .generate()
+        .map_err(|error| format!("Open MPI's headers cannot be read: {error}"))?;
+    bindings.write_to_file(to).map_err(|error| error.to_string())
+}

@@ -1,0 +1,311 @@
+#include "glue.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "opal/class/opal_bitmap.h"
+#include "opal/datatype/opal_convertor.h"
+#include "opal/mca/base/mca_base_pvar.h"
+#include "opal/mca/btl/base/base.h"
+#include "opal/mca/rcache/base/base.h"
+#include "opal/runtime/opal.h"
+#include "opal/runtime/opal_params.h"
+#include "opal/runtime/opal_progress.h"
+#include "opal/util/proc.h"
+#if OPAL_MAJOR_VERSION >= 5
+#include "opal/mca/pmix/pmix-internal.h"
+#else
+#include "opal/mca/pmix/pmix.h"
+#endif
+
+/* The loader binds variables as it loads the plug-in, and fails if one is missing or if the program
+ * opened libmpi privately, as Python does. So Open MPI's variables are looked up by name. */
+#define VARIABLE(name) (*(__typeof__(&name)) dlsym(RTLD_DEFAULT, #name))
+#if OPAL_MAJOR_VERSION < 5
+#define opal_pmix VARIABLE(opal_pmix)
+#define opal_value_t_class VARIABLE(opal_value_t_class)
+#define opal_class_init_epoch VARIABLE(opal_class_init_epoch)
+#endif
+#if OPAL_ENABLE_DEBUG
+#define opal_pmix_verbose_output VARIABLE(opal_pmix_verbose_output)
+#define opal_process_name_print VARIABLE(opal_process_name_print)
+#endif
+#define opal_process_info VARIABLE(opal_process_info)
+
+static GlueHooks hooks;
+static mca_btl_active_message_callback_t *triggers;
+
+static int find_opal(struct dl_phdr_info *library, size_t size, void *path)
+{
+    (void) size;
+    if (NULL == strstr(library->dlpi_name, "open-pal.so")) {
+        return 0;
+    }
+    *(const char **) path = library->dlpi_name;
+    return 1;
+}
+
+const char *glue_attach(const GlueHooks *offered)
+{
+    const char *opal = NULL;
+    hooks = *offered;
+    if (dl_iterate_phdr(find_opal, &opal)) {
+        dlopen(opal, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
+    }
+    triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
+    return dlsym(RTLD_DEFAULT, "opal_version_string");
+}
+
+static bool has_size(const char *class_name, size_t size)
+{
+    const opal_class_t *class = dlsym(RTLD_DEFAULT, class_name);
+    return NULL != class && class->cls_sizeof == size;
+}
+
+bool glue_layouts_match(void)
+{
+#define MATCHES(type) has_size(#type "_class", sizeof(type))
+    return MATCHES(mca_btl_base_descriptor_t) && MATCHES(mca_rcache_base_registration_t)
+           && MATCHES(opal_proc_t);
+}
+
+void glue_register_parameter(const mca_base_component_t *component, const char *name,
+                             const char *help, int level, char **storage)
+{
+    mca_base_component_var_register(component, name, help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0,
+                                    OPAL_INFO_LVL_1 + level - 1, MCA_BASE_VAR_SCOPE_READONLY,
+                                    storage);
+}
+
+void glue_register_openib_parameter(const char *name, char **storage)
+{
+    if (mca_base_var_find("opal", "btl", "openib", name) < 0) {
+        mca_base_var_register("opal", "btl", "openib", name, "Read by btl/verbs",
+                              MCA_BASE_VAR_TYPE_STRING, NULL, 0, MCA_BASE_VAR_FLAG_INTERNAL,
+                              OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, storage);
+    }
+}
+
+char *glue_read_parameter(const char *full_name, const char **origin)
+{
+    const mca_base_var_t *variable;
+    const mca_base_var_storage_t *value;
+    mca_base_var_source_t source;
+    const char *file = NULL;
+    char number[24];
+    int index;
+
+    if (OPAL_SUCCESS != mca_base_var_find_by_name(full_name, &index)
+        || OPAL_SUCCESS != mca_base_var_get(index, &variable)
+        || OPAL_SUCCESS != mca_base_var_get_value(index, &value, &source, &file)) {
+        return NULL;
+    }
+    *origin = MCA_BASE_VAR_SOURCE_DEFAULT == source ? NULL
+              : NULL != file                        ? file
+                                                    : "command line or environment";
+    switch (variable->mbv_type) {
+    case MCA_BASE_VAR_TYPE_STRING:
+        return NULL == value->stringval ? NULL : strdup(value->stringval);
+    case MCA_BASE_VAR_TYPE_BOOL:
+        snprintf(number, sizeof number, "%d", value->boolval);
+        break;
+    case MCA_BASE_VAR_TYPE_INT:
+        snprintf(number, sizeof number, "%d", value->intval);
+        break;
+    case MCA_BASE_VAR_TYPE_UNSIGNED_INT:
+        snprintf(number, sizeof number, "%u", value->uintval);
+        break;
+    case MCA_BASE_VAR_TYPE_SIZE_T:
+        snprintf(number, sizeof number, "%zu", value->sizetval);
+        break;
+    default:
+        return NULL;
+    }
+    return strdup(number);
+}
+
+static int read_counter(const mca_base_pvar_t *variable, void *value, void *object)
+{
+    (void) object;
+    *(unsigned long long *) value = hooks.read_counter((size_t) variable->ctx);
+    return OPAL_SUCCESS;
+}
+
+void glue_register_counter(const mca_base_component_t *component, const char *name,
+                           const char *help, bool is_level, size_t index)
+{
+    mca_base_component_pvar_register(
+        component, name, help, OPAL_INFO_LVL_4,
+        is_level ? MCA_BASE_PVAR_CLASS_LEVEL : MCA_BASE_PVAR_CLASS_COUNTER,
+        MCA_BASE_VAR_TYPE_UNSIGNED_LONG_LONG, NULL, MCA_BASE_VAR_BIND_NO_OBJECT,
+        MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS, read_counter, NULL, NULL,
+        (void *) index);
+}
+
+int glue_verbosity(void)
+{
+    return VARIABLE(opal_btl_base_framework).framework_verbose;
+}
+
+static uint32_t job_size(void)
+{
+#if OPAL_MAJOR_VERSION >= 5
+    return opal_process_info.num_procs;
+#else
+    opal_process_name_t job = {.jobid = OPAL_PROC_MY_NAME.jobid, .vpid = OPAL_VPID_WILDCARD};
+    uint32_t size = 1, *into = &size;
+    int status;
+    OPAL_MODEX_RECV_VALUE(status, OPAL_PMIX_JOB_SIZE, &job, &into, OPAL_UINT32);
+    return OPAL_SUCCESS == status ? size : 1;
+#endif
+}
+
+GlueProcess glue_own_process(void)
+{
+    return (GlueProcess){.name = glue_proc_name(opal_proc_local_get()),
+                         .host = opal_process_info.nodename,
+                         .job_size = job_size(),
+                         .is_first_on_host = 0 == opal_process_info.my_local_rank};
+}
+
+void glue_poll_often(int (*progress)(void))
+{
+    opal_progress_register(progress);
+}
+
+int glue_publish(const mca_base_component_t *component, const uint8_t *bytes, size_t count)
+{
+    int status;
+#if OPAL_MAJOR_VERSION >= 5
+    OPAL_MODEX_SEND(status, PMIX_GLOBAL, component, bytes, count);
+#else
+    OPAL_MODEX_SEND(status, OPAL_PMIX_GLOBAL, component, bytes, count);
+#endif
+    return status;
+}
+
+uint8_t *glue_fetch(const mca_base_component_t *component, GlueName name, size_t *count)
+{
+    opal_process_name_t process = {.jobid = name.job, .vpid = name.rank};
+    uint8_t *bytes = NULL;
+    int status;
+    OPAL_MODEX_RECV(status, component, &process, &bytes, count);
+    return OPAL_SUCCESS == status ? bytes : NULL;
+}
+
+GlueName glue_proc_name(const opal_proc_t *proc)
+{
+    return (GlueName){.job = proc->proc_name.jobid, .rank = proc->proc_name.vpid};
+}
+
+bool glue_proc_is_like_us(const opal_proc_t *proc)
+{
+    return proc->proc_arch == opal_proc_local_get()->proc_arch;
+}
+
+opal_proc_t *glue_proc_named(GlueName name)
+{
+    return VARIABLE(opal_proc_for_name)((opal_process_name_t){.jobid = name.job, .vpid = name.rank});
+}
+
+char *glue_proc_host(const opal_proc_t *proc)
+{
+#if OPAL_MAJOR_VERSION >= 5
+    return VARIABLE(opal_get_proc_hostname)(proc);
+#else
+    const char *host = opal_get_proc_hostname(proc);
+    return NULL == host ? NULL : strdup(host);
+#endif
+}
+
+void glue_mark_reachable(opal_bitmap_t *reachable, int index)
+{
+    opal_bitmap_set_bit(reachable, index);
+}
+
+size_t glue_pack(opal_convertor_t *convertor, uint8_t *into, size_t count)
+{
+    struct iovec piece = {.iov_base = into, .iov_len = count};
+    uint32_t pieces = 1;
+    return opal_convertor_pack(convertor, &piece, &pieces, &count) < 0 ? 0 : count;
+}
+
+bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,
+                  uint8_t tag, uint8_t *bytes, size_t count)
+{
+    if (tag >= MCA_BTL_TAG_MAX || NULL == triggers[tag].cbfunc) {
+        return false;
+    }
+    mca_btl_base_segment_t segment = {.seg_addr.pval = bytes, .seg_len = count};
+#if OPAL_MAJOR_VERSION >= 5
+    mca_btl_base_receive_descriptor_t descriptor = {.endpoint = endpoint,
+                                                    .des_segments = &segment,
+                                                    .des_segment_count = 1,
+                                                    .tag = tag,
+                                                    .cbdata = triggers[tag].cbdata};
+    triggers[tag].cbfunc(module, &descriptor);
+#else
+    /* Receivers read only these two fields, and clearing the rest shows in the message rate. */
+    mca_btl_base_descriptor_t descriptor;
+    descriptor.des_segments = &segment;
+    descriptor.des_segment_count = 1;
+    (void) endpoint;
+    triggers[tag].cbfunc(module, tag, &descriptor, triggers[tag].cbdata);
+#endif
+    return true;
+}
+
+static int register_entry(void *unused, void *base, size_t count,
+                          mca_rcache_base_registration_t *entry)
+{
+    (void) unused;
+    return hooks.pin(base, count, entry->access_flags, entry + 1);
+}
+
+static int deregister_entry(void *unused, mca_rcache_base_registration_t *entry)
+{
+    (void) unused;
+    hooks.unpin(entry + 1);
+    return OPAL_SUCCESS;
+}
+
+mca_rcache_base_module_t *glue_cache_create(size_t tail_bytes)
+{
+    struct mca_rcache_base_resources_t resources = {
+        .cache_name = "btl.verbs",
+        .sizeof_reg = sizeof(mca_rcache_base_registration_t) + tail_bytes,
+        .register_mem = register_entry,
+        .deregister_mem = deregister_entry};
+    return mca_rcache_base_module_create("grdma", NULL, &resources);
+}
+
+void glue_cache_destroy(mca_rcache_base_module_t *cache)
+{
+    mca_rcache_base_module_destroy(cache);
+}
+
+bool glue_cache_retains(void)
+{
+    return 1 == VARIABLE(opal_leave_pinned);
+}
+
+void *glue_cache_register(mca_rcache_base_module_t *cache, void *base, size_t count, int access,
+                          bool bypass)
+{
+    mca_rcache_base_registration_t *entry;
+    uint32_t flags = bypass ? MCA_RCACHE_FLAGS_CACHE_BYPASS : 0;
+    int status = cache->rcache_register(cache, base, count, flags, access, &entry);
+    return OPAL_SUCCESS == status ? entry + 1 : NULL;
+}
+
+int glue_cache_deregister(mca_rcache_base_module_t *cache, void *tail)
+{
+    return cache->rcache_deregister(cache, (mca_rcache_base_registration_t *) tail - 1);
+}
+
+bool glue_cache_evict(mca_rcache_base_module_t *cache)
+{
+    return cache->rcache_evict(cache);
+}

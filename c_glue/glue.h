@@ -1,0 +1,81 @@
+/* Open MPI's macros, inline functions and version differences, as plain functions. No policy. */
+
+#pragma once
+
+#include "opal_config.h"
+
+#include "opal/constants.h"
+#include "opal/mca/btl/btl.h"
+#include "opal/mca/rcache/rcache.h"
+
+#include "offered.h"
+
+enum {
+    GLUE_MAJOR = OPAL_MAJOR_VERSION,
+    GLUE_MINOR = OPAL_MINOR_VERSION,
+    GLUE_RELEASE = OPAL_RELEASE_VERSION,
+    GLUE_MCA_MAJOR = MCA_BASE_VERSION_MAJOR,
+    GLUE_MCA_MINOR = MCA_BASE_VERSION_MINOR,
+    GLUE_BTL_MAJOR = 3,
+#if OPAL_MAJOR_VERSION >= 5
+    GLUE_BTL_MINOR = 3,
+    /* Tells osc/rdma that a put's callback means that the data is at the target. */
+    GLUE_FLAG_REMOTE_COMPLETION = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION,
+#else
+    GLUE_BTL_MINOR = 1,
+    GLUE_FLAG_REMOTE_COMPLETION = 0,
+#endif
+};
+
+/* Safe with any Open MPI. Call it first: it makes Open MPI's symbols visible and keeps the hooks.
+ * Returns the running version, or NULL if there is none. */
+const char *glue_attach(const GlueHooks *hooks);
+
+/* Whether the running Open MPI's structures have the sizes that these headers give them. */
+bool glue_layouts_match(void);
+
+/* Parameters are safe with any Open MPI too. `storage` holds the default, and outlives the job. */
+void glue_register_parameter(const mca_base_component_t *component, const char *name,
+                             const char *help, int level, char **storage);
+
+/* Makes btl_openib_NAME readable where openib itself has not registered it. */
+void glue_register_openib_parameter(const char *name, char **storage);
+
+/* A variable's value as text, to be freed, or NULL. `*origin` is NULL for a default. */
+char *glue_read_parameter(const char *full_name, const char **origin);
+
+/* The rest needs the right Open MPI. */
+
+void glue_register_counter(const mca_base_component_t *component, const char *name,
+                           const char *help, bool is_level, size_t index);
+int glue_verbosity(void);
+GlueProcess glue_own_process(void);
+void glue_poll_often(int (*progress)(void));
+
+int glue_publish(const mca_base_component_t *component, const uint8_t *bytes, size_t count);
+
+/* What a process has published, to be freed, or NULL. May block. */
+uint8_t *glue_fetch(const mca_base_component_t *component, GlueName name, size_t *count);
+
+GlueName glue_proc_name(const struct opal_proc_t *proc);
+bool glue_proc_is_like_us(const struct opal_proc_t *proc);
+struct opal_proc_t *glue_proc_named(GlueName name);
+/* To be freed. */
+char *glue_proc_host(const struct opal_proc_t *proc);
+void glue_mark_reachable(struct opal_bitmap_t *reachable, int index);
+
+/* Returns how many bytes it packed. */
+size_t glue_pack(struct opal_convertor_t *convertor, uint8_t *into, size_t count);
+
+/* Returns false if nobody has registered the tag. */
+bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,
+                  uint8_t tag, uint8_t *bytes, size_t count);
+
+/* Each entry of the cache has `tail_bytes` for the hooks, which is all that callers see of it. */
+mca_rcache_base_module_t *glue_cache_create(size_t tail_bytes);
+void glue_cache_destroy(mca_rcache_base_module_t *cache);
+bool glue_cache_retains(void);
+void *glue_cache_register(mca_rcache_base_module_t *cache, void *base, size_t count, int access,
+                          bool bypass);
+int glue_cache_deregister(mca_rcache_base_module_t *cache, void *tail);
+bool glue_cache_evict(mca_rcache_base_module_t *cache);

@@ -1,0 +1,145 @@
+//! The one symbol that the plug-in exports, and the component's life: register, open, init, close.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+use std::sync::Mutex;
+
+use super::offered::GlueHooks;
+use super::sys::{self, Module};
+use super::{cache, guard, module, parameters, progress, report, start};
+use crate::settings::{self, Settings};
+
+const BUILT_FOR: &str = env!("OPEN_MPI_VERSION");
+
+/// `btl-verbs doctor` finds this in the installed file.
+const MARKER: &CStr = match CStr::from_bytes_with_nul(
+    concat!("btl-verbs built for Open MPI ", env!("OPEN_MPI_VERSION"), "\0").as_bytes(),
+) {
+    Ok(marker) => marker,
+    Err(_) => panic!("a version has no NUL"),
+};
+
+const HOOKS: GlueHooks =
+    GlueHooks { read_counter: parameters::read_counter, pin: cache::pin, unpin: cache::unpin };
+
+const fn name<const N: usize>(text: &str) -> [c_char; N] {
+    let (mut name, mut index) = ([0; N], 0);
+    while index < text.len() {
+        name[index] = text.as_bytes()[index] as c_char;
+        index += 1;
+    }
+    name
+}
+
+#[unsafe(no_mangle)]
+static mut mca_btl_verbs_component: sys::mca_btl_base_component_t = {
+    // SAFETY: a C structure of numbers, text and optional functions.
+    let mut component: sys::mca_btl_base_component_t = unsafe { std::mem::zeroed() };
+    let base = &mut component.btl_version;
+    base.mca_major_version = sys::GLUE_MCA_MAJOR as c_int;
+    base.mca_minor_version = sys::GLUE_MCA_MINOR as c_int;
+    base.mca_project_name = name("opal");
+    base.mca_project_major_version = sys::GLUE_MAJOR as c_int;
+    base.mca_project_minor_version = sys::GLUE_MINOR as c_int;
+    base.mca_project_release_version = sys::GLUE_RELEASE as c_int;
+    base.mca_type_name = name("btl");
+    base.mca_type_major_version = sys::GLUE_BTL_MAJOR as c_int;
+    base.mca_type_minor_version = sys::GLUE_BTL_MINOR as c_int;
+    base.mca_component_name = name("verbs");
+    // These name the modex key, so they are Open MPI's: builds of different wire versions must find
+    // each other's cards to refuse them clearly.
+    base.mca_component_major_version = sys::GLUE_MAJOR as c_int;
+    base.mca_component_minor_version = sys::GLUE_MINOR as c_int;
+    base.mca_component_release_version = sys::GLUE_RELEASE as c_int;
+    base.mca_register_component_params = Some(register);
+    base.mca_open_component = Some(open);
+    base.mca_close_component = Some(close);
+    component.btl_init = Some(init);
+    component.btl_progress = Some(progress::progress);
+    component
+};
+
+/// From open to init.
+static SETTINGS: Mutex<Option<Result<Settings, settings::Error>>> = Mutex::new(None);
+
+pub fn pointer() -> *mut sys::mca_btl_base_component_t {
+    &raw mut mca_btl_verbs_component
+}
+
+pub fn identity() -> *const sys::mca_base_component_t {
+    pointer().cast()
+}
+
+/// Open MPI checks nothing that tells its series apart, and a wrong build would corrupt memory.
+fn check_build() -> Result<(), String> {
+    // SAFETY: these two work with any Open MPI, and the version is static text.
+    let (running, layouts_match) =
+        unsafe { (sys::copy_text(sys::glue_attach(&HOOKS)), sys::glue_layouts_match()) };
+    let running = running.unwrap_or_else(|| "of an unknown version".into());
+    let is_same_series = running.split('.').take(2).eq(BUILT_FOR.split('.').take(2));
+    let difference = match (is_same_series, layouts_match) {
+        (true, true) => return Ok(()),
+        (true, false) => ", configured differently",
+        (false, _) => "",
+    };
+    Err(format!(
+        "this is {}, but the job runs Open MPI {running}{difference}. \
+         Rebuild it with `make install MPICC=` and that Open MPI's mpicc.",
+        MARKER.to_string_lossy()
+    ))
+}
+
+/// `ompi_info` calls this too, with no runtime, so it touches no device.
+extern "C" fn register() -> c_int {
+    guard(|| {
+        let is_right_build = check_build().is_ok();
+        parameters::register();
+        if is_right_build {
+            parameters::register_counters();
+        }
+        sys::OPAL_SUCCESS
+    })
+}
+
+extern "C" fn open() -> c_int {
+    guard(|| {
+        let settings = parameters::resolve();
+        if let Err(refusal) = check_build() {
+            if settings.is_ok_and(|settings| settings.require) {
+                report::die(&refusal);
+            }
+            report::error(&refusal);
+            return sys::OPAL_ERR_NOT_AVAILABLE;
+        }
+        *SETTINGS.lock().expect("not poisoned") = Some(settings);
+        sys::OPAL_SUCCESS
+    })
+}
+
+/// Returns null to step aside.
+unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Module {
+    guard(|| {
+        report::identify();
+        let settings =
+            SETTINGS.lock().expect("not poisoned").take().unwrap_or_else(parameters::resolve);
+        // Open MPI would swallow an error and run the job on TCP.
+        let settings = settings.unwrap_or_else(|error| report::die(&error.to_string()));
+        let is_started = start::start(settings);
+        // SAFETY: `count` is the caller's variable, and Open MPI frees the array.
+        unsafe {
+            count.write(is_started.into());
+            if !is_started {
+                return ptr::null_mut();
+            }
+            let modules = libc::malloc(size_of::<*mut Module>()).cast::<*mut Module>();
+            assert!(!modules.is_null(), "out of memory");
+            modules.write(module::pointer());
+            modules
+        }
+    })
+}
+
+extern "C" fn close() -> c_int {
+    guard(start::stop);
+    sys::OPAL_SUCCESS
+}

@@ -1,0 +1,179 @@
+//! Send descriptors, each with ordinary memory for its message, so that none is ever refused.
+//!
+//! A long message is written straight into a registered buffer when there is one. It moves to the
+//! descriptor's own memory only if it then has to wait.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use static_assertions::const_assert_eq;
+
+use super::sys::{self, RawDescriptor};
+use crate::protocol::{PeerId, Staged};
+use crate::verbs::Verbs;
+
+const MIN_CAPACITY_BYTES: usize = 128;
+
+#[repr(C)]
+struct Inner {
+    base: RawDescriptor,
+    segment: sys::mca_btl_base_segment_t,
+    peer: PeerId,
+    staged: Option<Staged<Verbs>>,
+    /// Words, so that the headers which ob1 writes here are aligned.
+    memory: NonNull<[u64]>,
+}
+const_assert_eq!(memoffset::offset_of!(Inner, base), 0);
+
+/// Owns a descriptor. Open MPI owns it instead between `into_raw` and `from_raw`.
+pub struct Descriptor(NonNull<Inner>);
+
+// SAFETY: this is the only handle to the descriptor, and nothing in it belongs to a thread.
+unsafe impl Send for Descriptor {}
+
+impl Descriptor {
+    fn new(capacity_bytes: usize) -> Self {
+        let memory = NonNull::from(Box::leak(vec![0; capacity_bytes / 8].into_boxed_slice()));
+        // SAFETY: these are C structures of numbers, pointers and optional functions. Open MPI never
+        // uses a descriptor as an object, so its head can stay zero.
+        let (base, segment) = unsafe { std::mem::zeroed() };
+        let inner = Inner { base, segment, peer: PeerId(0), staged: None, memory };
+        Self(NonNull::from(Box::leak(Box::new(inner))))
+    }
+
+    /// # Safety
+    ///
+    /// `raw` came from [`into_raw`](Self::into_raw), and Open MPI is giving it back.
+    #[inline]
+    pub unsafe fn from_raw(raw: *mut RawDescriptor) -> Self {
+        // SAFETY: it was not null then.
+        Self(unsafe { NonNull::new_unchecked(raw.cast()) })
+    }
+
+    #[inline]
+    pub fn into_raw(self) -> *mut RawDescriptor {
+        ManuallyDrop::new(self).as_raw()
+    }
+
+    #[inline]
+    pub fn as_raw(&self) -> *mut RawDescriptor {
+        self.0.as_ptr().cast()
+    }
+
+    #[inline]
+    fn inner(&self) -> &Inner {
+        // SAFETY: the handle owns it.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    fn inner_mut(&mut self) -> &mut Inner {
+        // SAFETY: the handle owns it.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline]
+    pub fn has_flag(&self, flag: u32) -> bool {
+        self.inner().base.des_flags & flag != 0
+    }
+
+    #[inline]
+    pub fn callback(&self) -> sys::mca_btl_base_completion_fn_t {
+        self.inner().base.des_cbfunc
+    }
+
+    /// The peer that it was last sent to.
+    #[inline]
+    pub fn peer(&self) -> PeerId {
+        self.inner().peer
+    }
+
+    #[inline]
+    pub fn set_peer(&mut self, peer: PeerId) {
+        self.inner_mut().peer = peer;
+    }
+
+    /// The caller may have shortened the message, so this is read when it is sent.
+    #[inline]
+    pub fn len(&self) -> usize {
+        (self.inner().segment.seg_len as usize).min(self.inner().memory.len() * 8)
+    }
+
+    pub fn set_len(&mut self, bytes: usize) {
+        self.inner_mut().segment.seg_len = bytes as u64;
+    }
+
+    /// Where the message is to be written.
+    pub fn data(&self) -> *mut u8 {
+        // SAFETY: the address is always set as a pointer.
+        unsafe { self.inner().segment.seg_addr.pval.cast() }
+    }
+
+    /// Takes the registered buffer, if there is one, and points back at the descriptor's own memory.
+    #[inline]
+    pub fn take_staged(&mut self) -> Option<Staged<Verbs>> {
+        let inner = self.inner_mut();
+        inner.segment.seg_addr.pval = inner.memory.as_ptr().cast();
+        inner.staged.take()
+    }
+
+    /// Copies the message out of a registered buffer that it cannot keep.
+    pub fn spill(&mut self, staged: &mut Staged<Verbs>) {
+        let bytes = self.len();
+        // SAFETY: the handle owns the memory.
+        let memory = unsafe { self.inner_mut().memory.as_mut() };
+        zerocopy::IntoBytes::as_mut_bytes(memory)[..bytes]
+            .copy_from_slice(&staged.payload()[..bytes]);
+    }
+}
+
+/// The message, where it is in the descriptor's own memory.
+impl AsRef<[u8]> for Descriptor {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the handle owns the memory, which is initialised and at least `len` long.
+        unsafe { std::slice::from_raw_parts(self.inner().memory.as_ptr().cast(), self.len()) }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: both came from boxes in `new`, and the handle owns them.
+        unsafe { drop(Box::from_raw(Box::from_raw(self.0.as_ptr()).memory.as_ptr())) };
+    }
+}
+
+/// Spare descriptors, by the base-2 logarithm of their capacity.
+#[derive(Default)]
+pub struct FreeLists([Vec<Descriptor>; 32]);
+
+impl FreeLists {
+    #[inline]
+    pub fn take(&mut self, bytes: usize, flags: u32, staged: Option<Staged<Verbs>>) -> Descriptor {
+        let capacity_bytes = bytes.max(MIN_CAPACITY_BYTES).next_power_of_two();
+        let spare = self.0[capacity_bytes.trailing_zeros() as usize].pop();
+        let mut descriptor = spare.unwrap_or_else(|| Descriptor::new(capacity_bytes));
+        let raw = descriptor.0.as_ptr();
+        let inner = descriptor.inner_mut();
+        inner.staged = staged;
+        inner.segment.seg_len = bytes as u64;
+        inner.segment.seg_addr.pval = match &mut inner.staged {
+            Some(staged) => staged.payload().as_mut_ptr().cast(),
+            None => inner.memory.as_ptr().cast(),
+        };
+        inner.base.des_segments =
+            raw.wrapping_byte_add(memoffset::offset_of!(Inner, segment)).cast();
+        inner.base.des_segment_count = 1;
+        inner.base.des_cbfunc = None;
+        inner.base.des_flags = flags;
+        inner.base.order = sys::MCA_BTL_NO_ORDER as u8;
+        descriptor
+    }
+
+    /// Takes a descriptor that has no registered buffer.
+    #[inline]
+    pub fn give(&mut self, descriptor: Descriptor) {
+        let capacity_bytes = descriptor.inner().memory.len() * 8;
+        self.0[capacity_bytes.trailing_zeros() as usize].push(descriptor);
+    }
+}

@@ -1,0 +1,31 @@
+//! The boundary with Open MPI. Everything that C calls is here, and so is every call into C.
+//!
+//! `component` starts and stops the `state`. `module` lists the entry points, which are in `procs`,
+//! `send`, `one_sided` and `cache`; `progress` makes the calls back up. The state's lock is never
+//! held across such a call, a modex get or a call into the registration cache.
+
+mod cache;
+mod component;
+mod descriptor;
+mod helper;
+mod module;
+mod offered;
+mod one_sided;
+mod parameters;
+mod procs;
+mod progress;
+mod report;
+mod send;
+mod start;
+mod state;
+mod sys;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Wraps every entry point. After a panic the transport's accounts cannot be trusted, and carrying
+/// on could corrupt messages, so the process ends.
+#[inline(always)]
+fn guard<T>(entry: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(entry))
+        .unwrap_or_else(|_| report::die("internal error; please report the message above"))
+}

@@ -1,0 +1,140 @@
+//! The entry points for puts, gets and atomics. Each returns 0 and calls back exactly once, since
+//! ob1 never retries one.
+
+use std::ffi::{c_int, c_void};
+
+use super::sys::{self, Endpoint, Module, RawHandle, peer_of};
+use super::{cache, guard, state};
+use crate::protocol::fabric::Atomic;
+use crate::protocol::{Action, Transfer};
+use crate::verbs::Memory;
+
+type CompletionFn = sys::mca_btl_base_rdma_completion_fn_t;
+
+/// The call to make when a transfer ends.
+pub struct Callback {
+    function: CompletionFn,
+    endpoint: *mut Endpoint,
+    local: *mut c_void,
+    local_handle: *mut RawHandle,
+    context: *mut c_void,
+    data: *mut c_void,
+}
+
+// SAFETY: the pointers are only handed back to Open MPI, by a thread that is inside it.
+unsafe impl Send for Callback {}
+
+impl Callback {
+    pub fn call(self, module: *mut Module, status: c_int) {
+        let Self { function, endpoint, local, local_handle, context, data } = self;
+        if let Some(function) = function {
+            // SAFETY: these are the arguments that came with the function.
+            unsafe { function(module, endpoint, local, local_handle, context, data, status) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As the BTL interface promises: the local range stays valid and registered under its handle
+    /// until the callback, and `remote_handle` points to a copy of a peer's handle.
+    unsafe fn start(
+        self,
+        action: Action,
+        remote_address: u64,
+        remote_handle: *mut RawHandle,
+    ) -> c_int {
+        guard(|| {
+            let bytes = match action {
+                Action::Put { bytes } | Action::Get { bytes } => bytes,
+                Action::Atomic(_) => size_of::<u64>(),
+            };
+            // SAFETY: by the caller's promise.
+            let (memory, remote_keys) = unsafe {
+                let local_keys = cache::local_keys(self.local_handle);
+                (
+                    Memory::new(self.local.cast(), bytes, local_keys),
+                    cache::remote_keys(remote_handle),
+                )
+            };
+            let peer = peer_of(self.endpoint);
+            let transfer = Transfer { action, memory, remote_address, remote_keys };
+            state::lock().acquainted_with(peer).transport.transfer(peer, transfer, self);
+            sys::OPAL_SUCCESS
+        })
+    }
+}
+
+/// Put and get have one signature, and so one body.
+pub unsafe extern "C" fn put_or_get<const IS_PUT: bool>(
+    _: *mut Module,
+    endpoint: *mut Endpoint,
+    local: *mut c_void,
+    remote_address: u64,
+    local_handle: *mut RawHandle,
+    remote_handle: *mut RawHandle,
+    bytes: usize,
+    _flags: c_int,
+    _order: c_int,
+    function: CompletionFn,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
+    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    // SAFETY: the arguments are Open MPI's.
+    unsafe { callback.start(action, remote_address, remote_handle) }
+}
+
+/// osc/rdma asks for any operation. Only this one error makes it fall back to a lock.
+fn is_plain_word(flags: c_int) -> bool {
+    flags as u32 & (sys::MCA_BTL_ATOMIC_FLAG_32BIT | sys::MCA_BTL_ATOMIC_FLAG_FLOAT) == 0
+}
+
+pub unsafe extern "C" fn fetch_and_op(
+    _: *mut Module,
+    endpoint: *mut Endpoint,
+    local: *mut c_void,
+    remote_address: u64,
+    local_handle: *mut RawHandle,
+    remote_handle: *mut RawHandle,
+    operation: sys::mca_btl_base_atomic_op_t,
+    operand: u64,
+    flags: c_int,
+    _order: c_int,
+    function: CompletionFn,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
+        return sys::OPAL_ERR_NOT_SUPPORTED;
+    }
+    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    // SAFETY: the arguments are Open MPI's.
+    unsafe {
+        callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
+    }
+}
+
+pub unsafe extern "C" fn compare_and_swap(
+    _: *mut Module,
+    endpoint: *mut Endpoint,
+    local: *mut c_void,
+    remote_address: u64,
+    local_handle: *mut RawHandle,
+    remote_handle: *mut RawHandle,
+    compare: u64,
+    swap: u64,
+    flags: c_int,
+    _order: c_int,
+    function: CompletionFn,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    if !is_plain_word(flags) {
+        return sys::OPAL_ERR_NOT_SUPPORTED;
+    }
+    let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
+    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    // SAFETY: the arguments are Open MPI's.
+    unsafe { callback.start(action, remote_address, remote_handle) }
+}

@@ -1,0 +1,99 @@
+//! MCA parameters and MPI_T counters. Open MPI holds the text of each setting; `settings` reads it.
+
+use std::ffi::{CString, c_char};
+use std::path::Path;
+use std::{env, ptr};
+
+use super::{cache, component, guard, state, sys};
+use crate::protocol::counters::{COUNTERS, Counters};
+use crate::settings::{self, Given, PARAMETERS, Settings};
+
+/// The variables that list the files which Open MPI has read settings from.
+const FILE_LISTS: [&str; 2] = ["mca_base_param_files", "mca_base_envar_file_prefix"];
+
+fn c_text(text: &str) -> CString {
+    CString::new(text).expect("our own names and help have no NUL")
+}
+
+/// Open MPI keeps the address for as long as the variable lives, which we cannot know.
+fn storage(default: *const c_char) -> *mut *mut c_char {
+    Box::into_raw(Box::new(default.cast_mut()))
+}
+
+pub fn register() {
+    for parameter in PARAMETERS {
+        let [name, help, default] = [parameter.name, parameter.help, parameter.default].map(c_text);
+        let (level, storage) = (parameter.level.into(), storage(default.as_ptr()));
+        // SAFETY: Open MPI copies all three texts, and stores its copy of the value.
+        unsafe {
+            sys::glue_register_parameter(
+                component::identity(),
+                name.as_ptr(),
+                help.as_ptr(),
+                level,
+                storage,
+            );
+        }
+    }
+}
+
+pub fn register_counters() {
+    for (index, counter) in COUNTERS.iter().enumerate() {
+        let [name, help] = [counter.name, counter.help].map(c_text);
+        let (identity, is_level) = (component::identity(), counter.is_level());
+        // SAFETY: Open MPI copies both texts.
+        unsafe {
+            sys::glue_register_counter(identity, name.as_ptr(), help.as_ptr(), is_level, index)
+        };
+    }
+}
+
+/// All zero unless the module is in use.
+pub fn counters() -> Counters {
+    let counters = state::slot().as_ref().map(|state| state.transport.counters().clone());
+    let mut counters = counters.unwrap_or_default();
+    cache::add_counts(&mut counters);
+    counters
+}
+
+pub extern "C" fn read_counter(index: usize) -> u64 {
+    guard(|| (COUNTERS[index].read)(&counters()))
+}
+
+/// A variable's text, and its origin unless it is the default.
+fn read(full_name: &str) -> Option<(String, Option<String>)> {
+    let mut origin = ptr::null();
+    // SAFETY: the value is ours to free, and the origin is Open MPI's.
+    unsafe {
+        let value =
+            sys::take_text(sys::glue_read_parameter(c_text(full_name).as_ptr(), &mut origin))?;
+        Some((value, sys::copy_text(origin)))
+    }
+}
+
+/// Reads every setting. An openib name is looked up rather than made a synonym, which would win
+/// over the new name. This must come after all components have registered, so as to share openib's
+/// own variables if it is loaded, and before any has given up and withdrawn them.
+pub fn resolve() -> Result<Settings, settings::Error> {
+    let mut settings = settings::resolve(|full_name| {
+        if let Some(name) = full_name.strip_prefix(settings::OPENIB_PREFIX) {
+            // SAFETY: Open MPI copies the name.
+            unsafe {
+                sys::glue_register_openib_parameter(c_text(name).as_ptr(), storage(ptr::null()))
+            };
+        }
+        let (value, origin) = read(full_name)?;
+        Some(Given { value, origin: origin? })
+    })?;
+    settings.warnings.extend(settings::misspellings(typed_names().into_iter()));
+    Ok(settings)
+}
+
+/// Every parameter name that the user has typed, known or not.
+pub fn typed_names() -> Vec<String> {
+    let in_environment = env::vars_os()
+        .filter_map(|(name, _)| Some(name.to_str()?.strip_prefix("OMPI_MCA_")?.to_owned()));
+    let lists: Vec<String> = FILE_LISTS.iter().filter_map(|name| Some(read(name)?.0)).collect();
+    let files = lists.iter().flat_map(|list| list.split([',', ':']));
+    in_environment.chain(files.flat_map(|file| settings::names_in_file(Path::new(file)))).collect()
+}

@@ -1,0 +1,145 @@
+//! Starting the transport, or saying why not, and stopping it in bounded time.
+
+use std::hash::{BuildHasher, RandomState};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::descriptor::FreeLists;
+use super::state::{self, State};
+use super::{cache, helper, module, parameters, procs, report, sys};
+use crate::protocol::Transport;
+use crate::settings::{self, Settings};
+use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
+
+/// Leaves the CPU to peers and software devices while the last sends drain.
+const CLOSING_PAUSE: Duration = Duration::from_micros(50);
+
+/// False if the component steps aside.
+pub fn start(mut settings: Settings) -> bool {
+    settings.warnings.iter().for_each(|warning| report::warn_once_per_host(warning));
+    describe_settings(&settings);
+    let (verbs, survey) = Verbs::open(&settings.ports);
+    describe_ports(&survey, &settings);
+    let Some(verbs) = verbs else {
+        let (reason, is_news) = why_no_port(&survey);
+        return step_aside(&reason, is_news, &settings);
+    };
+    let own = report::own_process();
+    settings.transport.memlock_bytes = memlock_limit_bytes();
+    settings.transport.expected_peers = own.job_size.saturating_sub(1).max(1);
+    let (waiter, registrar, link_megabits) =
+        (verbs.waiter(), verbs.registrar(), verbs.link_megabits());
+    // The standard library keys this from the system's random source.
+    let token = RandomState::new().hash_one(own.name);
+    let transport = match Transport::new(verbs, &settings.transport, own.name, token) {
+        Ok(transport) => transport,
+        Err(fault) => return step_aside(&format!("{fault}. {}", fault.remedy()), true, &settings),
+    };
+
+    let plan = transport.plan();
+    report::verbose(|| {
+        let queues = settings::receive_queues_text(&plan.config.queues);
+        format!("receive queues as fitted to the device and the memlock limit: {queues}")
+    });
+    let has_cache = cache::create(registrar, plan.cache_limit_bytes);
+    report::verbose(|| format!("registrations are cached: {}", has_cache && cache::retains()));
+    module::describe(&settings.module, plan, link_megabits, has_cache);
+    procs::publish(transport.card());
+    let descriptors = FreeLists::default();
+    *state::slot() = Some(State { transport, descriptors, reporting: 0, on_error: None, settings });
+    if let Err(error) = helper::start(waiter) {
+        report::die(&format!("cannot start the helper thread: {error}"));
+    }
+    true
+}
+
+fn describe_settings(settings: &Settings) {
+    if report::is_verbose() {
+        let ignored = parameters::typed_names().into_iter().filter_map(|name| {
+            Some(format!("{name} is ignored: {}", settings::why_ignored(&name)?))
+        });
+        report::lines(&settings.effective.iter().cloned().chain(ignored).collect::<Vec<_>>());
+    }
+}
+
+fn describe_ports(survey: &Survey, settings: &Settings) {
+    for finding in &survey.ports {
+        report::verbose(|| match &finding.verdict {
+            Ok(capabilities) => format!("using {}", capabilities.port),
+            Err(reason) => format!("not using {}: {reason}", finding.name),
+        });
+    }
+    // With no port left, the reason for stepping aside says it all.
+    let has_port = survey.ports.iter().any(|finding| finding.verdict.is_ok());
+    if settings.warn_nonexistent_if && has_port && !survey.unmatched.is_empty() {
+        report::warn_once_per_host(&format!(
+            "{} has no port named {}, which btl_verbs_if_include or btl_verbs_if_exclude lists",
+            report::own_process().host,
+            survey.unmatched.join(" or "),
+        ));
+    }
+}
+
+/// The reason, and whether the user needs telling: a host with no working port is no news, but a
+/// port that a setting or a limit has ruled out is.
+fn why_no_port(survey: &Survey) -> (String, bool) {
+    let is_news = |reason: &Unusable| {
+        reason.setting().is_some() || matches!(reason, Unusable::Memlock { .. })
+    };
+    let reasons =
+        survey.ports.iter().filter_map(|port| Some((&port.name, port.verdict.as_ref().err()?)));
+    let Some((name, reason)) = reasons.min_by_key(|(_, reason)| !is_news(reason)) else {
+        return ("there is no RDMA device".into(), false);
+    };
+    let setting = reason.setting().map(|name| format!(" (btl_verbs_{name})")).unwrap_or_default();
+    (format!("{name}: {reason}{setting}. {}", reason.remedy()), is_news(reason))
+}
+
+fn step_aside(reason: &str, is_news: bool, settings: &Settings) -> bool {
+    let text = format!("RDMA cannot be used on {}: {reason}", report::own_process().host);
+    if settings.require {
+        report::die(&format!("btl_verbs_require is set, but {text}"));
+    } else if is_news {
+        report::warn_once_per_host(&text);
+    } else {
+        report::verbose(|| text);
+    }
+    false
+}
+
+/// Does nothing the second time. ob1 is gone by now, so there are no up-calls.
+pub fn stop() {
+    let Some(timeout) = state::slot().as_mut().map(|state| {
+        state.transport.close();
+        state.settings.transport.close_timeout
+    }) else {
+        return;
+    };
+    let start = Instant::now();
+    while !drain_once() && start.elapsed() < timeout {
+        thread::sleep(CLOSING_PAUSE);
+    }
+    let counters = parameters::counters();
+    let state = state::slot().take().expect("only this takes the state");
+    helper::join();
+    if state.settings.summary {
+        report::summary(&state.transport, &counters);
+    }
+    // Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
+    drop(state);
+    cache::destroy();
+}
+
+/// True once nothing is left to send.
+fn drain_once() -> bool {
+    let mut state = state::lock();
+    if let Some(mut batch) = state.transport.progress() {
+        for (descriptor, _) in batch.sent.drain(..) {
+            if !descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) {
+                descriptor.into_raw();
+            }
+        }
+        state.transport.recycle(batch);
+    }
+    state.transport.is_closed()
+}
