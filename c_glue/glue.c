@@ -1,3 +1,6 @@
+/* An inline function in Open MPI's headers reads this variable; see VARIABLE below. */
+#define opal_uses_threads (*glue_uses_threads)
+
 #include "glue.h"
 
 #include <dlfcn.h>
@@ -34,6 +37,7 @@
 #endif
 #define opal_process_info VARIABLE(opal_process_info)
 
+bool *glue_uses_threads;
 static GlueHooks hooks;
 static mca_btl_active_message_callback_t *triggers;
 
@@ -54,6 +58,7 @@ const char *glue_attach(const GlueHooks *offered)
     if (dl_iterate_phdr(find_opal, &opal)) {
         dlopen(opal, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
     }
+    glue_uses_threads = dlsym(RTLD_DEFAULT, "opal_uses_threads");
     triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
     return dlsym(RTLD_DEFAULT, "opal_version_string");
 }

@@ -197,10 +197,9 @@ pub unsafe fn local_keys(handle: *mut RawHandle) -> Keys {
 /// `handle` is null, or points to a peer's public bytes, which may be unaligned.
 #[inline]
 pub unsafe fn remote_keys(handle: *mut RawHandle) -> Keys {
-    // SAFETY: by the caller's promise.
     if handle.is_null() {
-        Keys::default()
-    } else {
-        unsafe { handle.cast::<Keys>().read_unaligned() }
+        return Keys::default();
     }
+    // SAFETY: by the caller's promise.
+    unsafe { handle.cast::<Keys>().read_unaligned() }
 }

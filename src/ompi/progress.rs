@@ -71,8 +71,8 @@ fn report_sent(sent: &mut Vec<(Descriptor, Outcome)>) {
     let call_back = |descriptor: &Descriptor, outcome| {
         let (callback, endpoint) = (descriptor.callback(), endpoint_of(descriptor.peer()));
         let (raw, status) = (descriptor.as_raw(), status_of(outcome));
-        // SAFETY: the function came with the descriptor.
         move || {
+            // SAFETY: the function came with the descriptor.
             callback.map(|callback| unsafe { callback(module::pointer(), endpoint, raw, status) })
         }
     };
