@@ -43,6 +43,7 @@ pub struct QueuePair {
     /// That of `owned`, kept here to save the data path a load.
     raw: *mut ibv_qp,
     rail: usize,
+    iwarp: bool,
     tag: u32,
     handshake: Handshake,
     owned: Arc<OwnedQp>,
@@ -160,7 +161,7 @@ impl Fabric for Verbs {
     ) -> Result<(), DeviceError> {
         let device = &self.rails[rail].device;
         let queue = match channel {
-            Channel::Main => CompletionQueue::polled(device, rail, entries)?,
+            Channel::Main => CompletionQueue::polled(device, rail, device.main_entries(entries))?,
             Channel::Service => CompletionQueue::armed(device, rail, entries)?,
         };
         if let Some(fd) = queue.bell_fd() {
@@ -200,7 +201,14 @@ impl Fabric for Verbs {
         let owned = Arc::new(OwnedQp::new(&rail.device, parts)?);
         owned.apply(rail.initialize())?;
         let handshake = Handshake::NotBegun;
-        Ok(QueuePair { raw: owned.raw(), rail: spec.rail, tag: spec.tag, handshake, owned })
+        Ok(QueuePair {
+            raw: owned.raw(),
+            rail: spec.rail,
+            iwarp: rail.device.iwarp,
+            tag: spec.tag,
+            handshake,
+            owned,
+        })
     }
 
     #[inline]
@@ -218,7 +226,11 @@ impl Fabric for Verbs {
         queue_pair: &QueuePair,
         request: Request<'_, Self>,
     ) -> Result<(), DeviceError> {
-        if self.sends.push(queue_pair.rail, request) { self.submit(queue_pair) } else { Ok(()) }
+        if self.sends.push(queue_pair.rail, queue_pair.iwarp, request) {
+            self.submit(queue_pair)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]

@@ -120,7 +120,7 @@ impl SendList {
 
     /// Lists a request, and says whether the list must be submitted now.
     #[inline(always)]
-    pub fn push(&mut self, rail: usize, request: Request<'_, Verbs>) -> bool {
+    pub fn push(&mut self, rail: usize, iwarp: bool, request: Request<'_, Verbs>) -> bool {
         let unregistered =
             |address: *const u8, bytes| ibv_sge { addr: address as u64, length: bytes, lkey: 0 };
         let borrowed = matches!(request.data, Data::Inline(_));
@@ -134,8 +134,10 @@ impl SendList {
         let full = self.0.push(|work, entry| {
             *entry = data;
             work.wr_id = request.id;
-            // Some devices read an entry of length 0 as one of 2 GiB.
-            work.num_sge = (data.length != 0).into();
+            // InfiniBand devices may read an entry of length 0 as one of 2 GiB. An iWARP read always
+            // has one entry, and given none Soft-iWARP uses whatever its queue held before.
+            let is_iwarp_read = iwarp && matches!(request.operation, Operation::Read(_));
+            work.num_sge = (data.length != 0 || is_iwarp_read).into();
             work.send_flags = flag(request.signaled, ibv_send_flags::IBV_SEND_SIGNALED)
                 | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
             describe(work, request.operation);

@@ -74,7 +74,7 @@ impl Rail {
         change
     }
 
-    /// Lets a queue pair receive from the one numbered `remote_number` at the end of `route`.
+    /// Lets a queue pair receive from its peer at the end of `route`. Settings overrule the route.
     pub fn ready_to_receive(&self, mut route: ibv_ah_attr, terms: &Terms) -> Change {
         route.sl = self.options.service_level.unwrap_or(route.sl);
         route.grh.traffic_class = self.options.traffic_class.unwrap_or(route.grh.traffic_class);
