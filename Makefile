@@ -4,18 +4,20 @@
 #   OMPI_SOURCE=DIR   its configured source, if it was installed without its internal headers
 #   PREFIX=DIR        install under DIR instead of ~/.openmpi/components and ~/.local
 #   DESTDIR=DIR       put DIR in front of every installed path
+#
+# `make bench` has variables of its own, which `cargo run -p bench -- --help` lists.
 
 # Paths reach the recipes through the environment, so that spaces and quotes stay text.
 # Not every shell expands the tilde in `make PREFIX=~/dir`.
 expand_tilde = $(subst <start>,,$(subst <start>~/,$(HOME)/,<start>$(1)))
-$(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR,$(if $($(name)), \
+$(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR OSU OPENIB PLUGIN OUT,$(if $($(name)), \
 	$(eval override $(name) := $$(call expand_tilde,$$(value $(name))))$(eval export $(name))))
 
 export BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 
 C_WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: build demo lint test test-full install uninstall package
+.PHONY: build demo bench lint test test-full install uninstall package
 .NOTPARALLEL:
 
 build:
@@ -26,6 +28,11 @@ demo:
 	@tools/install-packages build guest
 	cargo build --locked --release --lib
 	cargo run --locked --quiet --package bed -- demo
+
+bench:
+	@tools/install-packages build $(if $(value HOSTS),,guest)
+	@cargo run --locked --release --package bench -- --osu="$$OSU" --openib="$$OPENIB" \
+		--plugin="$$PLUGIN" --bed="$$BED" --hosts="$$HOSTS" --rounds="$$ROUNDS" --only="$$ONLY" --out="$$OUT"
 
 # build.rs compiles c_glue/ with CFLAGS; the other C files are whole MPI programs.
 lint:

@@ -1,0 +1,180 @@
+//! The transports that are compared, and the settings that suit each best.
+//!
+//! Each is given no path but the device: no shared memory and no TCP.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+use bed::OpenMpi;
+
+use crate::measure::{Kind, Measure};
+use crate::options::Options;
+use crate::site::Place;
+
+/// openib's rdma_cm method needs a per-peer queue first. The rest are its defaults.
+const OPENIB_ROCE_QUEUES: &str =
+    "P,128,256,192,128:S,2048,1024,1008,64:S,12288,1024,1008,64:S,65536,1024,1008,64";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contender {
+    Verbs,
+    /// The same again. The two differ only by noise.
+    VerbsAgain,
+    VerbsUnpacked,
+    Openib,
+    Ucx,
+    Libfabric,
+}
+
+use Contender::*;
+
+impl Contender {
+    pub const ALL: [Self; 6] = [Verbs, VerbsAgain, VerbsUnpacked, Openib, Ucx, Libfabric];
+    pub const PEERS: [Self; 3] = [Openib, Ucx, Libfabric];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Verbs => "verbs",
+            VerbsAgain => "verbs again",
+            VerbsUnpacked => "verbs, packing off",
+            Openib => "openib",
+            Ucx => "UCX",
+            Libfabric => "libfabric",
+        }
+    }
+
+    pub fn is_peer(self) -> bool {
+        Self::PEERS.contains(&self)
+    }
+
+    pub fn enters(self, measure: &Measure) -> bool {
+        self != VerbsUnpacked || measure.has_small_bursts()
+    }
+}
+
+/// Where the contenders' components are.
+pub struct Lineup {
+    verbs: PathBuf,
+    openib_with_rdmacm: Option<PathBuf>,
+    mpi_has_openib: bool,
+}
+
+impl Lineup {
+    pub fn new(options: &Options, mpi: &OpenMpi) -> Result<Self> {
+        let plugin = options.plugin.clone().map_or_else(|| mpi.plugin(), Ok)?;
+        let openib = options.openib.as_ref().map(|file| alone(file, "mca_btl_openib.so"));
+        Ok(Self {
+            verbs: alone(&plugin, "mca_btl_verbs.so")?,
+            openib_with_rdmacm: openib.transpose()?,
+            mpi_has_openib: !mpi.is_5_or_later(),
+        })
+    }
+
+    /// Why a contender is known not to run. Any other failure is found by trying.
+    pub fn obstacle(
+        &self,
+        contender: Contender,
+        place: &Place,
+        kind: Kind,
+    ) -> Option<&'static str> {
+        match (contender, place) {
+            (Libfabric, Place::Adapter) => Some("it needs rdma_cm, which the adapter lacks"),
+            (Openib, _) if !self.mpi_has_openib => Some("Open MPI 5 has no openib"),
+            (Openib, Place::SoftRoce) if self.openib_with_rdmacm.is_none() => {
+                Some("on RoCE it needs a build with rdma_cm, which Debian's is not: see OPENIB")
+            }
+            (Openib, Place::SoftRoce) if kind == Kind::LatencyMt => {
+                Some("its rdma_cm method refuses MPI_THREAD_MULTIPLE")
+            }
+            _ => None,
+        }
+    }
+
+    /// The options of `mpirun` that say where a contender's component is.
+    pub fn component_path(&self, contender: Contender, place: &Place) -> Vec<String> {
+        let directory = match contender {
+            Verbs | VerbsAgain | VerbsUnpacked => Some(&self.verbs),
+            Openib if *place != Place::Adapter => self.openib_with_rdmacm.as_ref(),
+            Openib | Ucx | Libfabric => None,
+        };
+        let path = directory.map(|directory| format!("{}:SYSTEM_DEFAULT", directory.display()));
+        let option = |path| ["--mca".into(), "mca_base_component_path".into(), path];
+        path.into_iter().flat_map(option).collect()
+    }
+
+    /// Lower-case names are MCA parameters, and upper-case ones are environment variables.
+    pub fn settings(&self, contender: Contender, place: &Place, kind: Kind) -> Vec<Setting> {
+        let verbs = [("pml", "ob1"), ("btl", "self,verbs"), ("btl_verbs_summary", "1")];
+        let mut settings = match contender {
+            Verbs | VerbsAgain => verbs.into(),
+            VerbsUnpacked => [&verbs[..], &[("btl_verbs_use_message_coalescing", "0")]].concat(),
+            Openib => self.openib_settings(place, kind),
+            Ucx => ucx_settings(place, kind),
+            Libfabric => libfabric_settings(),
+        };
+        // What the user has chosen for the hardware wins.
+        if matches!(place, Place::Hosts(_)) {
+            settings.retain(|(name, _)| env::var_os(name).is_none());
+        }
+        settings
+    }
+
+    fn openib_settings(&self, place: &Place, _kind: Kind) -> Vec<Setting> {
+        let mut settings = vec![
+            ("pml", "ob1"),
+            ("btl", "self,openib"),
+            ("osc", "rdma"),
+            ("btl_openib_allow_ib", "1"),
+            ("btl_openib_warn_no_device_params_found", "0"),
+        ];
+        if *place != Place::Adapter && self.openib_with_rdmacm.is_some() {
+            settings.push(("btl_openib_cpc_include", "rdmacm"));
+            settings.push(("btl_openib_receive_queues", OPENIB_ROCE_QUEUES));
+        }
+        if *place == Place::SoftRoce {
+            // 4096 bytes. A device that it does not know gets 1024.
+            settings.push(("btl_openib_mtu", "5"));
+        }
+        settings
+    }
+}
+
+pub type Setting = (&'static str, &'static str);
+
+fn ucx_settings(place: &Place, _kind: Kind) -> Vec<Setting> {
+    // On hardware `ib` lets it take its mlx5 transports, which bypass libibverbs.
+    let is_hardware = matches!(place, Place::Hosts(_));
+    let mut settings = vec![
+        ("pml", "ucx"),
+        ("osc", "ucx"),
+        ("btl", "self"),
+        ("pml_ucx_tls", "any"),
+        ("pml_ucx_devices", "any"),
+        ("UCX_TLS", if is_hardware { "ib,self" } else { "rc_verbs,ud_verbs,self" }),
+    ];
+    if *place == Place::SoftRoce {
+        // With its check of the GID on, its wire-up times out there.
+        settings.extend([("UCX_IB_GID_INDEX", "1"), ("UCX_UD_VERBS_ETH_DGID_CHECK", "n")]);
+    }
+    settings
+}
+
+fn libfabric_settings() -> Vec<Setting> {
+    vec![
+        ("pml", "cm"),
+        ("mtl", "ofi"),
+        ("osc", "pt2pt"),
+        ("btl", "self"),
+        ("mtl_ofi_provider_include", "verbs"),
+        // The default asks for a longer completion queue than Soft-RoCE has.
+        ("FI_UNIVERSE_SIZE", "8"),
+    ]
+}
+
+/// A directory that holds a copy of `file` called `name`, and no other component.
+fn alone(file: &Path, name: &str) -> Result<PathBuf> {
+    let content = fs::read(file)?;
+    ensure!(content.starts_with(b"\x7fELF"), "{} is not a shared library", file.display());
+    bed::cached("components", (name, &content), |to| Ok(fs::write(to.join(name), &content)?))
+}

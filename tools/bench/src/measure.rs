@@ -1,0 +1,218 @@
+//! What is timed: each kind of measure, with its sizes and its iteration counts.
+
+use std::ops::RangeInclusive;
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Microseconds,
+    MegabytesPerSecond,
+    MessagesPerSecond,
+}
+
+impl Unit {
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Self::Microseconds => "µs",
+            Self::MegabytesPerSecond => "MB/s",
+            Self::MessagesPerSecond => "msg/s",
+        }
+    }
+
+    /// How many times as fast `value` is as `other`.
+    pub fn speedup(self, value: f64, other: f64) -> f64 {
+        if self == Self::Microseconds { other / value } else { value / other }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Rate,
+    Latency,
+    Bandwidth,
+    Bibw,
+    Allreduce,
+    Alltoall,
+    Put,
+    Get,
+    FetchAndOp,
+    LatencyMt,
+}
+
+use Kind::*;
+
+impl Kind {
+    pub const ALL: [Self; 10] =
+        [Rate, Latency, Bandwidth, Bibw, Allreduce, Alltoall, Put, Get, FetchAndOp, LatencyMt];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Rate => "rate",
+            Latency => "latency",
+            Bandwidth => "bandwidth",
+            Bibw => "bibw",
+            Allreduce => "allreduce",
+            Alltoall => "alltoall",
+            Put => "put",
+            Get => "get",
+            FetchAndOp => "fetch-and-op",
+            LatencyMt => "latency-mt",
+        }
+    }
+
+    pub fn unit(self) -> Unit {
+        match self {
+            Rate => Unit::MessagesPerSecond,
+            Bandwidth | Bibw => Unit::MegabytesPerSecond,
+            _ => Unit::Microseconds,
+        }
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Put | Get | FetchAndOp)
+    }
+
+    /// The sizes that get a row of the table. The plots and the CSV have all.
+    pub fn tabulated_bytes(self) -> &'static [u64] {
+        match self {
+            Latency => &[8, KIB, 8 * KIB, 64 * KIB, MIB],
+            Bandwidth => &[1, 8, 64, 256, KIB, 64 * KIB, MIB],
+            Bibw => &[64 * KIB, MIB],
+            Allreduce | Alltoall => &[8, KIB],
+            Rate | Put | Get | FetchAndOp | LatencyMt => &[8],
+        }
+    }
+
+    fn osu_program(self) -> Option<&'static str> {
+        Some(match self {
+            Rate => "osu_mbw_mr",
+            Latency => "osu_latency",
+            Bandwidth => "osu_bw",
+            Bibw => "osu_bibw",
+            Allreduce => "osu_allreduce",
+            Alltoall => "osu_alltoall",
+            Put => "osu_put_latency",
+            Get => "osu_get_latency",
+            LatencyMt => "osu_latency_mt",
+            // osu_fop_latency has no 8-byte type, and devices have no other.
+            FetchAndOp => return None,
+        })
+    }
+}
+
+/// An emulated machine is about a thousand times slower, and gets fewer iterations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    Native,
+    Emulated,
+}
+
+/// The smallest and the largest size of a job, then its iterations at each pace.
+const JOBS: [(Kind, u64, u64, u32, u32); 12] = [
+    (Rate, 8, 8, 8000, 80),
+    (Latency, 8, 8 * KIB, 10_000, 150),
+    (Latency, 16 * KIB, MIB, 300, 4),
+    (Bandwidth, 1, 8 * KIB, 600, 8),
+    (Bandwidth, 16 * KIB, MIB, 15, 2),
+    (Bibw, 64 * KIB, MIB, 8, 1),
+    (Allreduce, 8, KIB, 10_000, 80),
+    (Alltoall, 8, KIB, 10_000, 80),
+    (Put, 8, 8, 100_000, 600),
+    (Get, 8, 8, 100_000, 600),
+    (FetchAndOp, 8, 8, 50_000, 400),
+    (LatencyMt, 8, 8, 100_000, 600),
+];
+
+/// One MPI job, which times every power of two in a range of sizes.
+#[derive(Clone, Debug)]
+pub struct Measure {
+    pub kind: Kind,
+    /// `None` is the project's own program.
+    pub osu_program: Option<&'static str>,
+    pub bytes: RangeInclusive<u64>,
+    pub iterations: u32,
+    /// Messages in flight, where the measure has a window.
+    pub window: Option<u32>,
+}
+
+impl Measure {
+    /// All that can be timed, with OSU or without.
+    pub fn all(pace: Pace, has_osu: bool) -> Vec<Self> {
+        let is_emulated = pace == Pace::Emulated;
+        let measure = |(kind, least, most, native, emulated): (Kind, u64, u64, u32, u32)| {
+            let is_large = least > 8 * KIB;
+            let osu_program = match kind {
+                // The same traffic as osu_bw, which would round a few kB/s to 0.01 MB/s.
+                Bandwidth if is_emulated && !is_large => Rate.osu_program(),
+                _ => kind.osu_program(),
+            };
+            Self {
+                kind,
+                osu_program: osu_program.filter(|_| has_osu),
+                bytes: least..=most,
+                iterations: if is_emulated { emulated } else { native },
+                window: matches!(kind, Rate | Bandwidth | Bibw)
+                    .then_some(if is_emulated && is_large { 4 } else { 64 }),
+            }
+        };
+        let is_own = |kind| matches!(kind, Rate | Latency | Bandwidth | FetchAndOp);
+        JOBS.into_iter().filter(|job| has_osu || is_own(job.0)).map(measure).collect()
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = u64> + use<> {
+        let bytes = self.bytes.clone();
+        (0..u64::BITS).map(|shift| 1 << shift).filter(move |size| bytes.contains(size))
+    }
+
+    /// Whether it sends bursts of messages small enough to be packed.
+    pub fn has_small_bursts(&self) -> bool {
+        self.window.is_some() && *self.bytes.start() <= KIB
+    }
+
+    pub fn program_name(&self) -> &'static str {
+        self.osu_program.unwrap_or("pingpong.c")
+    }
+
+    pub fn arguments(&self) -> Vec<String> {
+        let Self { kind, bytes, iterations, .. } = self;
+        let window = self.window.map(|window| format!("-W {window}")).unwrap_or_default();
+        let line = if self.osu_program.is_some() {
+            let particular = match kind {
+                Allreduce => "-T mpi_int",
+                // Within one host, Open MPI reaches an allocated window through shared memory.
+                Put | Get => "-w create",
+                // More threads than cores would time the scheduler.
+                LatencyMt => "-t 1:1",
+                _ => "",
+            };
+            let (least, most, warm_up) = (bytes.start(), bytes.end(), iterations / 5 + 1);
+            format!("-m {least}:{most} -i {iterations} -x {warm_up} {window} {particular}")
+        } else {
+            let tests = self.sizes().map(|size| format!(" {} {size} {iterations}", kind.name()));
+            window + &tests.collect::<String>()
+        };
+        line.split_whitespace().map(Into::into).collect()
+    }
+}
+
+/// Such as "64 KiB".
+pub fn size_text(bytes: u64) -> String {
+    match bytes {
+        MIB.. => format!("{} MiB", bytes / MIB),
+        KIB.. => format!("{} KiB", bytes / KIB),
+        _ => format!("{bytes} B"),
+    }
+}
+
+/// Three significant digits, with a suffix from ten thousand up.
+pub fn value_text(value: f64) -> String {
+    let (scaled, suffix) = match value {
+        999_500.0.. => (value / 1e6, " M"),
+        10_000.0.. => (value / 1e3, " k"),
+        _ => (value, ""),
+    };
+    let decimals = (2.0 - scaled.log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{scaled:.decimals$}{suffix}")
+}

@@ -1,0 +1,143 @@
+//! Watches how long a cache line takes to cross between the ranks' CPUs.
+//!
+//! The software adapter's wire is shared memory, so that time is in all of its figures. In a virtual
+//! machine it can change severalfold within seconds, as the hypervisor moves CPUs about.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{fs, io, mem, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::results::median;
+
+const PROBE_TIME: Duration = Duration::from_millis(3);
+const ROUND_TRIPS_PER_SAMPLE: u32 = 100;
+const PAUSE: Duration = Duration::from_millis(30);
+const FIRST_PROBES: usize = 50;
+const PROBES_BEFORE_GIVING_UP: usize = 30;
+
+/// The factor by which a steady probe may differ from the reference.
+pub const TOLERANCE: f64 = 1.7;
+
+const STOP: u64 = u64::MAX;
+
+pub struct Probe {
+    cpus: [usize; 2],
+    /// Every reading so far, in ascending order.
+    readings_ns: Vec<f64>,
+}
+
+impl Probe {
+    pub fn new(cpus: [usize; 2]) -> Self {
+        let mut probe = Self { cpus, readings_ns: Vec::new() };
+        for _ in 0..FIRST_PROBES {
+            probe.read_ns();
+            thread::sleep(PAUSE);
+        }
+        probe
+    }
+
+    /// The best state that is common enough to wait for: the first decile, not a lucky minimum.
+    pub fn reference_ns(&self) -> f64 {
+        self.readings_ns[self.readings_ns.len() / 10]
+    }
+
+    pub fn is_steady(&self, reading_ns: f64) -> bool {
+        (1.0 / TOLERANCE..=TOLERANCE).contains(&(reading_ns / self.reference_ns()))
+    }
+
+    pub fn read_ns(&mut self) -> f64 {
+        let reading = crossing_ns(self.cpus);
+        self.readings_ns.insert(self.readings_ns.partition_point(|&r| r < reading), reading);
+        reading
+    }
+
+    /// Waits up to a second for a steady reading, and returns the last.
+    pub fn await_steady_ns(&mut self) -> f64 {
+        for _ in 0..PROBES_BEFORE_GIVING_UP {
+            let reading = self.read_ns();
+            if self.is_steady(reading) {
+                return reading;
+            }
+            thread::sleep(PAUSE);
+        }
+        self.read_ns()
+    }
+}
+
+fn crossing_ns([first, second]: [usize; 2]) -> f64 {
+    #[repr(align(128))]
+    struct Line(AtomicU64);
+    // Odd values are pings and even ones replies. Nothing else is published through it.
+    let Line(turn) = &Line(AtomicU64::new(0));
+    let reply = || {
+        pin_to(second);
+        loop {
+            match turn.load(Relaxed) {
+                STOP => return,
+                ping if ping % 2 == 1 => turn.store(ping + 1, Relaxed),
+                _ => {}
+            }
+        }
+    };
+    let ping = || {
+        pin_to(first);
+        let (began, mut samples, mut ping) = (Instant::now(), Vec::new(), 1);
+        while began.elapsed() < PROBE_TIME || samples.len() < 9 {
+            let start = Instant::now();
+            for _ in 0..ROUND_TRIPS_PER_SAMPLE {
+                turn.store(ping, Relaxed);
+                while turn.load(Relaxed) == ping {}
+                ping += 2;
+            }
+            samples.push(start.elapsed().as_nanos() as f64 / f64::from(2 * ROUND_TRIPS_PER_SAMPLE));
+        }
+        turn.store(STOP, Relaxed);
+        median(samples).expect("there are samples")
+    };
+    thread::scope(|scope| {
+        scope.spawn(reply);
+        scope.spawn(ping).join().expect("the CPU was one of ours")
+    })
+}
+
+fn pin_to(cpu: usize) {
+    // SAFETY: zeros are an empty set, `cpu` came from such a set, and the size is the set's.
+    let status = unsafe {
+        let mut set: libc::cpu_set_t = mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        libc::sched_setaffinity(0, size_of_val(&set), &set)
+    };
+    assert_eq!(status, 0, "cannot run on CPU {cpu}: {}", io::Error::last_os_error());
+}
+
+/// Two CPUs that this process may use, on different cores if it has such.
+pub fn choose_cpus() -> Result<[usize; 2]> {
+    // SAFETY: zeros are an empty set, the size is the set's, and every index lies within it.
+    let allowed: Vec<usize> = unsafe {
+        let mut set: libc::cpu_set_t = mem::zeroed();
+        let status = libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        ensure!(status == 0, "sched_getaffinity: {}", io::Error::last_os_error());
+        (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
+    };
+    let core = |cpu: usize| {
+        fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
+    };
+    let apart = allowed.iter().find(|&&cpu| core(cpu) != core(allowed[0]));
+    let second = apart.or(allowed.get(1)).context("timing on the adapter takes two CPUs")?;
+    Ok([allowed[0], *second])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rare_fast_reading_does_not_become_the_reference() {
+        let readings_ns = [&[10.0][..], &[55.0; 9], &[250.0; 10]].concat();
+        let probe = Probe { cpus: [0, 1], readings_ns };
+        assert_eq!([10.0, 60.0, 250.0].map(|ns| probe.is_steady(ns)), [false, true, false]);
+    }
+}

@@ -1,0 +1,59 @@
+//! Finds the benchmark programs: the user's OSU, and the project's own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bed::OpenMpi;
+
+use crate::measure::Measure;
+
+/// An installed OSU keeps its programs five levels down.
+const SEARCH_DEPTH: usize = 6;
+
+pub struct Programs {
+    own: PathBuf,
+    osu: Vec<PathBuf>,
+}
+
+impl Programs {
+    pub fn find(osu_directory: Option<&Path>, mpi: &OpenMpi) -> Result<Self> {
+        let mut osu = Vec::new();
+        if let Some(directory) = osu_directory {
+            ensure!(directory.is_dir(), "OSU={}: there is no such directory", directory.display());
+            collect(directory, SEARCH_DEPTH, &mut osu);
+            ensure!(
+                osu.iter().any(|path| path.ends_with("osu_latency")),
+                "OSU={}: it holds no osu_latency. Has it been built?",
+                directory.display()
+            );
+        }
+        let own = mpi.compile(&[bed::workspace().join("tools/bench/programs/pingpong.c")])?;
+        Ok(Self { own, osu })
+    }
+
+    pub fn has_osu(&self) -> bool {
+        !self.osu.is_empty()
+    }
+
+    pub fn osu(&self, name: &str) -> Result<&Path> {
+        let found = self.osu.iter().find(|path| path.ends_with(name));
+        Ok(found.with_context(|| format!("the OSU directory holds no {name}"))?)
+    }
+
+    pub fn of(&self, measure: &Measure) -> Result<&Path> {
+        measure.osu_program.map_or(Ok(&self.own), |name| self.osu(name))
+    }
+}
+
+fn collect(directory: &Path, depth: usize, found: &mut Vec<PathBuf>) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        if entry.path().is_dir() {
+            if depth > 0 {
+                collect(&entry.path(), depth - 1, found);
+            }
+        } else if entry.file_name().as_encoded_bytes().starts_with(b"osu_") {
+            found.push(entry.path());
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Where the jobs run, and the `mpirun` command that every contender shares there.
+
+use std::env;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bed::{Adapter, Bed, Guests, OpenMpi, Output};
+
+use crate::contender::{Contender, Lineup};
+use crate::measure::{Kind, Pace};
+use crate::probe;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    Adapter,
+    SoftRoce,
+    Hosts([String; 2]),
+}
+
+impl Place {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Adapter => "adapter",
+            Self::SoftRoce => "soft-roce",
+            Self::Hosts(_) => "hosts",
+        }
+    }
+}
+
+pub struct Site<'a> {
+    pub place: &'a Place,
+    pub lineup: &'a Lineup,
+    pub mpi: &'a OpenMpi,
+    pub bed: Bed,
+    /// The CPUs of ranks 0 and 1, where this program chooses them.
+    pub cpus: Option<[usize; 2]>,
+    /// Whether the hosts' devices are the kernel's software ones.
+    has_software_devices: bool,
+}
+
+impl<'a> Site<'a> {
+    pub fn open(place: &'a Place, lineup: &'a Lineup, mpi: &'a OpenMpi) -> Result<Self> {
+        let (bed, cpus) = match place {
+            Place::Adapter => (Bed::adapter(Adapter::default())?, Some(probe::choose_cpus()?)),
+            Place::SoftRoce => (Bed::guests(&Guests::one())?, None),
+            Place::Hosts(_) => (Bed::native()?, None),
+        };
+        let mut site = Self { place, lineup, mpi, bed, cpus, has_software_devices: false };
+        if let Place::Hosts(hosts) = place {
+            let list = mpi.command("mpirun").args(["-n", "2", "--host", &hosts.join(",")]);
+            let listed = site.bed.run(&list.args(["ls", "/sys/class/infiniband"]))?.checked();
+            let devices = listed.context("cannot list the RDMA devices of HOSTS")?.stdout;
+            let is_software = |name: &str| name.starts_with("rxe") || name.starts_with("siw");
+            site.has_software_devices = devices.lines().all(is_software);
+        }
+        Ok(site)
+    }
+
+    pub fn pace(&self) -> Pace {
+        let is_slow = *self.place == Place::SoftRoce || self.has_software_devices;
+        if is_slow { Pace::Emulated } else { Pace::Native }
+    }
+
+    /// Says what kind of device it is, for every table and plot.
+    pub fn label(&self) -> String {
+        match self.place {
+            Place::Hosts([first, second]) if self.has_software_devices => {
+                format!("{first} and {second} (software devices, not hardware)")
+            }
+            Place::Hosts([first, second]) => format!("{first} and {second}"),
+            _ => self.bed.to_string(),
+        }
+    }
+
+    /// Runs two ranks of a program. An error means that the bed failed, not the job.
+    pub fn run(
+        &self,
+        contender: Contender,
+        kind: Kind,
+        program: &Path,
+        arguments: &[String],
+    ) -> Result<Output> {
+        let mut mpirun = self.mpi.command("mpirun").time_limit(Duration::from_secs(45));
+        mpirun = match self.place {
+            Place::Hosts(hosts) => mpirun.args(["--host", &hosts.join(",")]).args(forwarded()),
+            // Only between daemons does Open MPI leave shared memory out of one-sided traffic.
+            Place::Adapter if kind.is_one_sided() => {
+                self.mpi.prepare_launch(mpirun, &self.bed)?.args(["--host", "127.0.0.2,127.0.0.3"])
+            }
+            _ => self.mpi.prepare_launch(mpirun, &self.bed)?,
+        };
+        mpirun = mpirun.args(["-n", "2", "--mca", "mpi_yield_when_idle", "0"]);
+        if kind == Kind::LatencyMt {
+            // OSU 7.4's program ends without MPI_Finalize.
+            mpirun = mpirun.env("OMPI_MCA_orte_allowed_exit_without_sync", "1");
+            mpirun = mpirun.env("PRTE_MCA_prte_allowed_exit_without_sync", "1");
+        }
+        mpirun = mpirun.args(self.lineup.component_path(contender, self.place));
+        for (name, value) in self.lineup.settings(contender, self.place, kind) {
+            mpirun = if name.starts_with(char::is_uppercase) {
+                mpirun.args(["-x", &format!("{name}={value}")])
+            } else {
+                mpirun.args(["--mca", name, value])
+            };
+        }
+
+        let scripts = bed::workspace().join("tools/bench/scripts");
+        mpirun = match self.cpus {
+            Some(cpus) => mpirun
+                .env("SOFTWARE_ADAPTER_STATS", "1")
+                .args(["--bind-to", "none"])
+                .arg(scripts.join("pin-rank.sh"))
+                .args(cpus.map(|cpu| cpu.to_string())),
+            None => mpirun.args(["--bind-to", "core"]).arg(scripts.join("count-packets.sh")),
+        };
+        self.bed.run(&mpirun.arg(program).args(arguments))
+    }
+}
+
+/// The options that pass the user's settings of UCX and libfabric on to other hosts.
+fn forwarded() -> impl Iterator<Item = String> {
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let is_peers = |name: &String| name.starts_with("UCX_") || name.starts_with("FI_");
+    names.filter(is_peers).flat_map(|name| ["-x".into(), name])
+}
