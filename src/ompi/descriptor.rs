@@ -32,6 +32,7 @@ pub struct Descriptor(NonNull<Inner>);
 unsafe impl Send for Descriptor {}
 
 impl Descriptor {
+    #[cold]
     fn new(capacity_bytes: usize) -> Self {
         let memory = NonNull::from(Box::leak(vec![0; capacity_bytes / 8].into_boxed_slice()));
         // SAFETY: these are C structures of numbers, pointers and optional functions. Open MPI never
@@ -109,6 +110,11 @@ impl Descriptor {
         unsafe { self.inner().segment.seg_addr.pval.cast() }
     }
 
+    #[inline]
+    pub fn is_staged(&self) -> bool {
+        self.inner().staged.is_some()
+    }
+
     /// Takes the registered buffer, if there is one, and points back at the descriptor's own memory.
     #[inline]
     pub fn take_staged(&mut self) -> Option<Staged<Verbs>> {
@@ -148,17 +154,16 @@ impl Drop for Descriptor {
 pub struct FreeLists([Vec<Descriptor>; 32]);
 
 impl FreeLists {
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, bytes: usize, flags: u32, staged: Option<Staged<Verbs>>) -> Descriptor {
         let capacity_bytes = bytes.max(MIN_CAPACITY_BYTES).next_power_of_two();
         let spare = self.0[capacity_bytes.trailing_zeros() as usize].pop();
         let mut descriptor = spare.unwrap_or_else(|| Descriptor::new(capacity_bytes));
         let raw = descriptor.0.as_ptr();
         let inner = descriptor.inner_mut();
-        inner.staged = staged;
         inner.segment.seg_len = bytes as u64;
-        inner.segment.seg_addr.pval = match &mut inner.staged {
-            Some(staged) => staged.payload().as_mut_ptr().cast(),
+        inner.segment.seg_addr.pval = match staged {
+            Some(staged) => inner.staged.insert(staged).payload().as_mut_ptr().cast(),
             None => inner.memory.as_ptr().cast(),
         };
         inner.base.des_segments =

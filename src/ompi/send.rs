@@ -19,7 +19,7 @@ impl State {
         bytes <= self.settings.module.max_send_size
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&mut self, peer: PeerId, bytes: usize, flags: u32) -> Descriptor {
         // A descriptor that stays the caller's may be sent again, so its data must stay too.
         let is_ours = flags & sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP != 0;
@@ -28,7 +28,7 @@ impl State {
     }
 
     /// Hands the device the descriptor's message, or leaves the message in the descriptor's memory.
-    #[inline]
+    #[inline(never)]
     fn send_now(&mut self, peer: PeerId, tag: u8, descriptor: &mut Descriptor) -> bool {
         let bytes = descriptor.len();
         let Some(staged) = descriptor.take_staged() else {
@@ -121,7 +121,8 @@ pub unsafe extern "C" fn send(
         let mut descriptor = unsafe { Descriptor::from_raw(raw) };
         descriptor.set_peer(peer);
         let mut state = state::lock();
-        if !state.send_now(peer, tag, &mut descriptor) {
+        let must_queue = state.transport.has_backlog(peer) && !descriptor.is_staged();
+        if must_queue || !state.send_now(peer, tag, &mut descriptor) {
             state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
             return sys::OPAL_SUCCESS;
         }

@@ -42,6 +42,7 @@ pub(super) struct Place {
 }
 
 /// Memory that a batch's arrivals point into.
+#[derive(Clone, Copy)]
 pub(super) enum Loan {
     Buffer(Place),
     Ring(LaneId),
@@ -80,8 +81,16 @@ impl<F: Fabric, C: Client> Batch<F, C> {
             + usize::from(self.wants_memory)
     }
 
+    #[cold]
+    pub(super) fn clear_outcomes(&mut self) {
+        self.failures.clear();
+        self.sent.clear();
+        self.transfers.clear();
+        self.wants_memory = false;
+    }
+
     /// Adds the message or the pack at `payload`. The caller adds the loan.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_frame(
         &mut self,
         peer: PeerId,
@@ -89,12 +98,22 @@ impl<F: Fabric, C: Client> Batch<F, C> {
         buffer: &F::Buffer,
         payload: Range<usize>,
     ) -> Result<(), WireError> {
-        let mut add =
-            |tag, range| self.arrivals.push(Arrival { peer, tag, view: buffer.view(range) });
         if tag == OWN_TAG {
-            return pack::read(buffer, payload, add);
+            return self.add_pack(peer, buffer, payload);
         }
-        add(tag, payload);
+        self.arrivals.push(Arrival { peer, tag, view: buffer.view(payload) });
         Ok(())
+    }
+
+    #[inline(never)]
+    fn add_pack(
+        &mut self,
+        peer: PeerId,
+        buffer: &F::Buffer,
+        pack: Range<usize>,
+    ) -> Result<(), WireError> {
+        pack::read(buffer, pack, |tag, range| {
+            self.arrivals.push(Arrival { peer, tag, view: buffer.view(range) });
+        })
     }
 }

@@ -200,7 +200,7 @@ impl<F: Fabric> Lane<F> {
     }
 
     /// The header of the next message or pack, with any credits that can ride along.
-    #[inline]
+    #[inline(always)]
     pub fn next_header(&mut self, tag: u8) -> Header {
         let sequence = self.next_sequence;
         self.next_sequence = sequence.wrapping_add(1);

@@ -17,10 +17,11 @@ pub const HEAD_BYTES: usize = 8;
 /// From the start of a message to the start of the next.
 #[inline]
 pub fn stride_bytes(message_bytes: usize) -> usize {
-    (message_bytes + LENGTH_BYTES).next_multiple_of(8)
+    (message_bytes + LENGTH_BYTES + 7) & !7
 }
 
 /// How many of the leading messages fit in `limit_bytes`, and the length of their pack.
+#[inline]
 pub fn measure(lengths: impl Iterator<Item = usize>, limit_bytes: usize) -> (usize, usize) {
     let (mut count, mut start, mut end) = (0, HEAD_BYTES, 0);
     for length in lengths {
@@ -34,15 +35,21 @@ pub fn measure(lengths: impl Iterator<Item = usize>, limit_bytes: usize) -> (usi
     (count, end)
 }
 
-/// Fills `pack`, whose length is what [`measure`] gave for these messages.
-pub fn write<'a>(pack: &mut [u8], tag: u8, messages: impl Iterator<Item = &'a [u8]>) {
+/// Fills `pack`, whose length is what [`measure`] gave for these messages. Returns their
+/// total length.
+#[inline]
+pub fn write<'a>(pack: &mut [u8], tag: u8, messages: impl Iterator<Item = &'a [u8]>) -> usize {
     pack[..2].copy_from_slice(&[kind::PACK, tag]);
-    let mut start = HEAD_BYTES;
+    let (mut start, mut total) = (HEAD_BYTES, 0);
     for message in messages {
-        pack[start - LENGTH_BYTES..start].copy_from_slice(&(message.len() as u16).to_le_bytes());
-        pack[start..start + message.len()].copy_from_slice(message);
+        let (length, place) =
+            pack[start - LENGTH_BYTES..start + message.len()].split_at_mut(LENGTH_BYTES);
+        length.copy_from_slice(&(message.len() as u16).to_le_bytes());
+        place.copy_from_slice(message);
         start += stride_bytes(message.len());
+        total += message.len();
     }
+    total
 }
 
 /// Calls `deliver` with the tag and the place of each message of the pack at `pack` in `buffer`.

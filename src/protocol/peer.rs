@@ -86,8 +86,8 @@ pub struct Link<M> {
     pub backlog_bytes: usize,
     /// Whether they wait only for company.
     pub is_holding: bool,
-    /// Messages sent at once since progress call number `burst_epoch`.
-    pub burst: u32,
+    /// Messages accepted since progress call number `burst_epoch`.
+    pub burst: usize,
     pub burst_epoch: u64,
 
     /// With several queues: messages since the last fences, and fences not yet complete.

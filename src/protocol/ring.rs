@@ -28,21 +28,23 @@ pub const UNITS: usize = 64;
 struct Shape {
     bytes: usize,
     checksum_key: Option<u64>,
+    footer_bytes: usize,
+    max_stride_bytes: usize,
 }
 
 impl Shape {
-    fn max_stride_bytes(self) -> usize {
-        (self.bytes / 4).min(32 << 10)
+    fn new(bytes: usize, checksum_key: Option<u64>) -> Self {
+        let footer_bytes = HEADER_BYTES + if checksum_key.is_some() { CHECKSUM_BYTES } else { 0 };
+        Self { bytes, checksum_key, footer_bytes, max_stride_bytes: (bytes / 4).min(32 << 10) }
     }
 
-    fn footer_bytes(self) -> usize {
-        HEADER_BYTES + if self.checksum_key.is_some() { CHECKSUM_BYTES } else { 0 }
-    }
-
+    #[inline]
     fn stride_bytes(self, payload_bytes: usize) -> usize {
-        (PAYLOAD_OFFSET + payload_bytes + self.footer_bytes()).next_multiple_of(CACHE_LINE_BYTES)
+        (PAYLOAD_OFFSET + payload_bytes + self.footer_bytes + CACHE_LINE_BYTES - 1)
+            & !(CACHE_LINE_BYTES - 1)
     }
 
+    #[inline]
     fn offset(self, position: u64) -> usize {
         position as usize & (self.bytes - 1)
     }
@@ -54,7 +56,7 @@ impl Shape {
 
 /// The memory that a ring of `ring_bytes` takes, with its slack.
 pub fn buffer_bytes(ring_bytes: usize) -> usize {
-    ring_bytes + Shape { bytes: ring_bytes, checksum_key: None }.max_stride_bytes()
+    ring_bytes + Shape::new(ring_bytes, None).max_stride_bytes
 }
 
 /// The sender's end. Positions count bytes from the first record, and never wrap.
@@ -72,14 +74,14 @@ impl RingWriter {
         if !bytes.is_power_of_two() || !RING_BYTES_RANGE.contains(&bytes) {
             return Err(WireError::Bad("ring size"));
         }
-        let shape = Shape { bytes, checksum_key: offer.checksum_key };
+        let shape = Shape::new(bytes, offer.checksum_key);
         Ok(Self { shape, start: offer.start, written: 0, credited: 0 })
     }
 
     /// Whether a payload is small enough for this ring at all.
     #[inline]
     pub fn suits(&self, payload_bytes: usize) -> bool {
-        self.shape.stride_bytes(payload_bytes) <= self.shape.max_stride_bytes()
+        self.shape.stride_bytes(payload_bytes) <= self.shape.max_stride_bytes
     }
 
     #[inline]
@@ -94,11 +96,11 @@ impl RingWriter {
 
     #[inline]
     pub fn framing_bytes(&self) -> usize {
-        LENGTH_BYTES + self.shape.footer_bytes()
+        LENGTH_BYTES + self.shape.footer_bytes
     }
 
     /// Makes a record of the payload in `buffer`. Returns what to write, and where.
-    #[inline]
+    #[inline(always)]
     pub fn seal(
         &mut self,
         buffer: &mut [u8],
@@ -109,8 +111,8 @@ impl RingWriter {
         let mut end = footer + HEADER_BYTES;
         // One more than the payload, so that an empty message differs from no record.
         let length = (payload_bytes + 1) as u16;
-        buffer[LENGTH_OFFSET..PAYLOAD_OFFSET].copy_from_slice(&length.to_le_bytes());
         buffer[footer..end].copy_from_slice(&header.encode());
+        buffer[LENGTH_OFFSET..PAYLOAD_OFFSET].copy_from_slice(&length.to_le_bytes());
         if let Some(key) = self.shape.checksum_key {
             let checksum = xxh64(&buffer[LENGTH_OFFSET..end], key ^ self.written);
             buffer[end..end + CHECKSUM_BYTES].copy_from_slice(&checksum.to_le_bytes());
@@ -121,6 +123,7 @@ impl RingWriter {
         (LENGTH_OFFSET..end, to)
     }
 
+    #[inline]
     pub fn credit(&mut self, units: u32) -> Result<(), WireError> {
         let bytes = u64::from(units) * self.shape.unit_bytes();
         if bytes > self.written - self.credited {
@@ -152,12 +155,12 @@ pub struct RingReader<B> {
 impl<B: Buffer> RingReader<B> {
     /// `buffer` is zeroed, and has [`buffer_bytes`] for `ring_bytes`.
     pub fn new(buffer: B, ring_bytes: usize, checksum_key: Option<u64>) -> Self {
-        let shape = Shape { bytes: ring_bytes, checksum_key };
+        let shape = Shape::new(ring_bytes, checksum_key);
         Self { shape, buffer, consumed: 0, cleared: 0, credited: 0, overrun_bytes: 0 }
     }
 
     pub fn offer(&self) -> RingOffer {
-        let Shape { bytes, checksum_key } = self.shape;
+        let Shape { bytes, checksum_key, .. } = self.shape;
         RingOffer { start: self.buffer.remote(), bytes: bytes as u64, checksum_key }
     }
 
@@ -173,7 +176,7 @@ impl<B: Buffer> RingReader<B> {
     }
 
     /// The next record, if all of it is there.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Result<Option<Record>, WireError> {
         let start = self.shape.offset(self.consumed);
         let length = self.length_at(start);
@@ -182,7 +185,7 @@ impl<B: Buffer> RingReader<B> {
             return Ok(None);
         }
         // A length that is half placed is too small, never too large.
-        if self.shape.stride_bytes(length - 1) > self.shape.max_stride_bytes().min(clean_bytes) {
+        if self.shape.stride_bytes(length - 1) > self.shape.max_stride_bytes.min(clean_bytes) {
             return Err(WireError::Bad("ring record"));
         }
         let payload = start + PAYLOAD_OFFSET..start + PAYLOAD_OFFSET + length - 1;

@@ -13,15 +13,19 @@ use super::pool::Fragment;
 /// The registered bytes that one queue pair may hold. It covers 400 Gb/s for 20 µs.
 pub const MAX_HELD_BYTES: usize = 1 << 20;
 
+/// A tail ends once it holds this many, so that the few buffers in use stay in the CPU's cache.
+const SIGNAL_BYTES: usize = 144 << 10;
+
 /// The WQEs for ordinary requests: two batches, so that one can be posted while one completes.
 pub fn depth_for(signal_batch: usize) -> usize {
     (2 * signal_batch).max(128)
 }
 
 /// What must happen when a request completes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Purpose {
     /// Nothing, so it can go unsignaled.
+    #[default]
     None,
     Flush,
     /// It ends one rail's share of the transfer with this key.
@@ -53,36 +57,48 @@ impl<B> Held<B> {
     }
 }
 
+/// What a run of requests holds together. A signaled request ends it, and gives it its purpose.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Run {
+    pub requests: usize,
+    credits: usize,
+    fragments: usize,
+    bytes: usize,
+    pub purpose: Purpose,
+}
+
 pub struct SendQueue<B> {
-    in_flight: VecDeque<Held<B>>,
     /// Without the WQE for a flush.
     depth: usize,
     signal_batch: usize,
+    in_flight: usize,
     credits: usize,
     max_credits: usize,
     held_bytes: usize,
-    tail: usize,
-    tail_bytes: usize,
+    tail: Run,
+    /// Each is owed one completion. Oldest first, as are the fragments.
+    signaled: VecDeque<Run>,
+    fragments: VecDeque<Fragment<B>>,
 }
 
 impl<B> SendQueue<B> {
     pub fn new(depth: usize, signal_batch: usize, credits: usize) -> Self {
-        let in_flight = VecDeque::new();
         Self {
-            in_flight,
             depth,
             signal_batch,
+            in_flight: 0,
             credits,
             max_credits: credits,
             held_bytes: 0,
-            tail: 0,
-            tail_bytes: 0,
+            tail: Run::default(),
+            signaled: VecDeque::new(),
+            fragments: VecDeque::new(),
         }
     }
 
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.in_flight.len()
+        self.in_flight
     }
 
     #[inline]
@@ -92,7 +108,7 @@ impl<B> SendQueue<B> {
 
     #[inline]
     pub fn tail(&self) -> usize {
-        self.tail
+        self.tail.requests
     }
 
     #[inline]
@@ -106,15 +122,15 @@ impl<B> SendQueue<B> {
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.in_flight.len() < self.depth
+        self.in_flight < self.depth
     }
 
     /// Whether the next request, which will hold `held`, must ask for a completion.
-    #[inline]
+    #[inline(always)]
     pub fn must_signal(&self, held: &Held<B>) -> bool {
-        let batch_is_full = self.tail + 1 >= self.signal_batch;
-        let bytes_have_passed = self.tail_bytes + held.bytes() >= MAX_HELD_BYTES / 2;
-        let takes_last_wqe = self.in_flight.len() + 1 >= self.depth;
+        let batch_is_full = self.tail.requests + 1 >= self.signal_batch;
+        let bytes_have_passed = held.bytes() > 0 && self.tail.bytes + held.bytes() >= SIGNAL_BYTES;
+        let takes_last_wqe = self.in_flight + 1 >= self.depth;
         let takes_last_credit = held.credit && self.credits == 1;
         held.purpose != Purpose::None
             || batch_is_full
@@ -123,31 +139,50 @@ impl<B> SendQueue<B> {
             || takes_last_credit
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, held: Held<B>, signaled: bool) {
-        let bytes = held.bytes();
-        self.credits -= usize::from(held.credit);
-        self.held_bytes += bytes;
-        (self.tail, self.tail_bytes) =
-            if signaled { (0, 0) } else { (self.tail + 1, self.tail_bytes + bytes) };
-        self.in_flight.push_back(held);
-        debug_assert!(self.in_flight.len() <= self.depth + 1);
+        self.in_flight += 1;
+        debug_assert!(self.in_flight <= self.depth + 1);
+        self.tail.requests += 1;
+        if held.credit {
+            self.credits -= 1;
+            self.tail.credits += 1;
+        }
+        if let Some(fragment) = held.fragment {
+            self.held_bytes += fragment.bytes();
+            self.tail.bytes += fragment.bytes();
+            self.tail.fragments += 1;
+            self.fragments.push_back(fragment);
+        }
+        if signaled {
+            self.signaled
+                .push_back(Run { purpose: held.purpose, ..std::mem::take(&mut self.tail) });
+        }
     }
 
-    /// Retires the oldest request, returning its WQE and its credit to the queue.
+    /// Retires the oldest run. Its WQEs and credits return to the queue, and its fragments to `give`.
     #[inline]
-    pub fn pop(&mut self) -> Option<Held<B>> {
-        let held = self.in_flight.pop_front()?;
-        self.credits += usize::from(held.credit);
-        self.held_bytes -= held.bytes();
-        Some(held)
+    pub fn complete(&mut self, give: impl FnMut(Fragment<B>)) -> Run {
+        let run = self.signaled.pop_front().expect("a completion has its request");
+        self.in_flight -= run.requests;
+        self.credits += run.credits;
+        self.held_bytes -= run.bytes;
+        if run.fragments > 0 {
+            self.fragments.drain(..run.fragments).for_each(give);
+        }
+        run
     }
 
     /// The transfers that have a part ending in this queue.
     pub fn parts(&self) -> impl Iterator<Item = u32> {
-        self.in_flight.iter().filter_map(|held| match held.purpose {
+        self.signaled.iter().filter_map(|run| match run.purpose {
             Purpose::Part(key) => Some(key),
             _ => None,
         })
+    }
+
+    /// What is still held when the queue pair has been destroyed.
+    pub fn into_fragments(self) -> impl Iterator<Item = Fragment<B>> {
+        self.fragments.into_iter()
     }
 }

@@ -233,7 +233,7 @@ impl Fabric for Verbs {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&mut self, queue_pair: &QueuePair) -> Result<(), DeviceError> {
         // SAFETY: the queue pair is live. Borrowed bytes are submitted within their `post`, and
         // the trait has the transport keep all other memory while a queue may touch it.

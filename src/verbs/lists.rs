@@ -77,7 +77,7 @@ impl<W: Linked> List<W> {
     }
 
     /// Fills the next slot, and says whether the list is now full.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, fill: impl FnOnce(&mut W, &mut ibv_sge)) -> bool {
         assert!(self.length < LIST_LENGTH, "a full list is posted at once");
         // SAFETY: the slot exists, and the device reads slots only during `post`.
@@ -88,7 +88,7 @@ impl<W: Linked> List<W> {
     }
 
     /// Cuts the chain after the filled slots for the time of one call, and empties the list.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, post: impl FnOnce(*mut W, *mut *mut W) -> i32) -> i32 {
         let Some(last) = self.length.checked_sub(1) else { return 0 };
         self.length = 0;
@@ -148,7 +148,7 @@ impl SendList {
     /// # Safety
     ///
     /// The queue pair is live, and so is the memory of every listed request.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(&mut self, queue_pair: *mut ibv_qp) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
         let post = |first, refused| unsafe { ibv_post_send(queue_pair, first, refused) };

@@ -52,7 +52,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         make: impl FnOnce(&mut Lane<F>) -> Control,
     ) -> Result<(), Wait> {
         self.admit(id, true)?;
-        let mut fragment = self.frame_buffer(id, CONTROL_BYTES, HEADER_BYTES)?;
+        let is_inline =
+            CONTROL_BYTES + HEADER_BYTES <= self.rails[self.lanes[id].rail].inline_bytes;
+        let mut fragment =
+            if is_inline { None } else { Some(self.take_fragment(id, CONTROL_BYTES)?) };
         let buffer = match &mut fragment {
             Some(fragment) => fragment.buffer.bytes_mut(),
             None => &mut self.scratch,

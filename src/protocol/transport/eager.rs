@@ -8,7 +8,7 @@ use crate::protocol::batch::{Client, Loan};
 use crate::protocol::config::EagerRdma;
 use crate::protocol::fabric::{Access, Fabric};
 use crate::protocol::fault::WireError;
-use crate::protocol::frame::Control;
+use crate::protocol::frame::{Control, Grant};
 use crate::protocol::lane::{Chore, Inbound, LaneId};
 use crate::protocol::ring::{self, RingReader};
 use crate::protocol::send_queue::Purpose;
@@ -82,7 +82,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.add_chore(id, Chore::Send(offer, Purpose::None));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_rings(&mut self) {
         for index in (0..self.rings.hot.len()).rev() {
             let (id, empty_polls) = self.rings.hot[index];
@@ -103,57 +103,76 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     /// Takes the frames whose turn has come, and says whether there were any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_ring(&mut self, id: LaneId) -> bool {
         let Some(inbound) = &self.lanes[id].inbound else { return false };
-        if inbound.reader.is_empty() && inbound.parked.is_empty() {
+        let taken = if !inbound.parked.is_empty() {
+            self.merge_parked(id)
+        } else if !inbound.reader.is_empty() {
+            self.take_records(id)
+        } else {
             if inbound.reader.dirty_bytes() > 0 {
                 self.clear_ring(id);
             }
             return false;
-        }
-        let before = self.lanes[id].expected_sequence;
-        if let Err(error) = self.take_frames(id) {
+        };
+        taken.unwrap_or_else(|error| {
             self.suspect(id, error.into());
-            return false;
-        }
-        self.lanes[id].expected_sequence != before
+            false
+        })
     }
 
-    fn take_frames(&mut self, id: LaneId) -> Result<(), WireError> {
-        let mut is_lent = false;
-        for _ in 0..FRAMES_PER_VISIT {
-            let lane = &mut self.lanes[id];
-            let (peer, expected) = (lane.peer, lane.expected_sequence);
-            let inbound = lane.inbound.as_mut().expect("the lane has a ring");
-            if let Some(frame) = inbound.parked.pop_front_if(|p| p.header.sequence == expected) {
-                self.deliver(id, frame)?;
-                continue;
-            }
-            let Some(record) = inbound.reader.peek()? else { break };
-            if record.header.sequence != expected {
-                // Its predecessor is a SEND whose completion has not been polled.
-                if inbound.parked.is_empty() {
-                    break;
-                }
-                return Err(WireError::Bad("sequence number"));
-            }
-            if !std::mem::replace(&mut is_lent, true) {
-                inbound.loans += 1;
+    /// Stops at a record that follows a SEND, whose completion may not have been polled yet.
+    #[inline(never)]
+    fn take_records(&mut self, id: LaneId) -> Result<bool, WireError> {
+        let lane = &mut self.lanes[id];
+        let Inbound { reader, loans, .. } = lane.inbound.as_mut().expect("the lane has a ring");
+        let (mut records, mut receives, mut units) = (0, 0, 0);
+        while records < FRAMES_PER_VISIT
+            && let Some(record) = reader.peek()?
+            && record.header.sequence == lane.expected_sequence
+        {
+            if records == 0 {
+                *loans += 1;
                 self.ready.loans.push(Loan::Ring(id));
             }
-            inbound.reader.consume(&record);
-            lane.was_heard = true;
-            self.counters.ring_arrivals += 1;
-            self.ready.add_frame(
-                peer,
-                record.header.tag,
-                inbound.reader.buffer(),
-                record.payload,
-            )?;
-            self.take_header(id, record.header)?;
+            records += 1;
+            lane.expected_sequence = lane.expected_sequence.wrapping_add(1);
+            reader.consume(&record);
+            match record.header.grant {
+                Grant::Receives(count) => receives += usize::from(count),
+                Grant::RingUnits(count) => units += u32::from(count),
+            }
+            self.ready.add_frame(lane.peer, record.header.tag, reader.buffer(), record.payload)?;
         }
-        Ok(())
+        lane.was_heard |= records > 0;
+        self.counters.ring_arrivals += records as u64;
+        if receives > 0 || units > 0 {
+            self.take_credits(id, receives, units)?;
+        }
+        Ok(records > 0)
+    }
+
+    /// Takes the records before the first parked frame, then the parked frames that are next.
+    #[inline(never)]
+    fn merge_parked(&mut self, id: LaneId) -> Result<bool, WireError> {
+        let mut has_taken = self.take_records(id)?;
+        loop {
+            let lane = &mut self.lanes[id];
+            let expected = lane.expected_sequence;
+            let Inbound { reader, parked, .. } =
+                lane.inbound.as_mut().expect("the lane has a ring");
+            if let Some(frame) = parked.pop_front_if(|frame| frame.header.sequence == expected) {
+                self.deliver(id, frame)?;
+                has_taken = true;
+            } else if !parked.is_empty()
+                && reader.peek()?.is_some_and(|record| record.header.sequence != expected)
+            {
+                return Err(WireError::Bad("sequence number"));
+            } else {
+                return Ok(has_taken);
+            }
+        }
     }
 
     /// Clearing waits for an idle poll while it can, to stay out of the way of a reply.
@@ -169,6 +188,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
+    #[inline(never)]
     fn clear_ring(&mut self, id: LaneId) {
         let lane = &mut self.lanes[id];
         // Another queue's message may be waiting among the completions. Withholding credit limits

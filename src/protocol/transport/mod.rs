@@ -211,14 +211,14 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     /// Sends what was held, polls each channel once, and returns what there is to report.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> Option<Box<Batch<F, C>>> {
         self.epoch += 1;
         self.advance();
         if self.ready.events() == 0 { None } else { self.lend_batch() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) {
         if !self.runnable.is_empty() {
             self.settle();
@@ -233,12 +233,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
         }
         self.poll_rings();
-        if completions > 0 || !self.runnable.is_empty() || !self.suspects.is_empty() {
+        let may_serve_waiters = completions > 0 && self.stalled_peers > 0;
+        if may_serve_waiters || !self.runnable.is_empty() || !self.suspects.is_empty() {
             self.settle();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend_batch(&mut self) -> Option<Box<Batch<F, C>>> {
         let arrivals = self.ready.arrivals.len();
         if arrivals > 0 {
@@ -255,7 +256,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Takes a batch back, in any order, with its arrivals still in it. Sends whatever was held
     /// while it was out.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, mut batch: Box<Batch<F, C>>) {
         if !batch.arrivals.is_empty() {
             batch.arrivals.clear();
@@ -264,13 +265,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 self.lent_arrivals = 0;
             }
         }
-        for loan in batch.loans.drain(..) {
-            self.end_loan(loan);
+        for index in 0..batch.loans.len() {
+            self.end_loan(batch.loans[index]);
         }
-        batch.sent.clear();
-        batch.transfers.clear();
-        batch.failures.clear();
-        batch.wants_memory = false;
+        batch.loans.clear();
+        if batch.events() > 0 {
+            batch.clear_outcomes();
+        }
         self.spare_batches.push(batch);
         if !self.runnable.is_empty() || !self.suspects.is_empty() {
             self.settle();

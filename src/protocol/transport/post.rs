@@ -9,11 +9,12 @@ use std::ops::Range;
 use super::Transport;
 use super::schedule::Wait;
 use crate::protocol::batch::{Client, Outcome};
+use crate::protocol::counters::Counters;
 use crate::protocol::fabric::{Data, Fabric, Operation, Request};
 use crate::protocol::fault::Status;
-use crate::protocol::lane::LaneId;
+use crate::protocol::lane::{Lane, LaneId};
 use crate::protocol::pool::Fragment;
-use crate::protocol::rail::SLOTS;
+use crate::protocol::rail::{Rail, SLOTS};
 use crate::protocol::send_queue::{Held, MAX_HELD_BYTES, Purpose};
 use crate::protocol::work_id::WorkId;
 
@@ -32,37 +33,34 @@ pub(super) enum Source {
     },
 }
 
+/// A request, as a lane's ledger and the device need it.
+pub(super) struct Posting<B> {
+    pub operation: Operation,
+    pub source: Source,
+    pub held: Held<B>,
+}
+
+/// Checks that a lane can take one more request, which is a SEND if `is_send`.
+#[inline(always)]
+pub(super) fn admit<F: Fabric>(lane: &Lane<F>, rail: &Rail<F>, is_send: bool) -> Result<(), Wait> {
+    if !lane.can_send() || !lane.sends.has_room() {
+        Err(Wait::Owed)
+    } else if is_send && lane.sends_to_shared && lane.sends.credits() == 0 {
+        Err(Wait::Credit)
+    } else if lane.sends.in_flight() < rail.free_slots {
+        Ok(())
+    } else if rail.free_slots == 0 {
+        Err(Wait::Resource { rail: lane.rail, resource: SLOTS })
+    } else {
+        Err(Wait::Share(lane.id))
+    }
+}
+
 impl<F: Fabric, C: Client> Transport<F, C> {
-    /// Checks that the lane can take one more request, which is a SEND if `is_send`.
     #[inline]
     pub(super) fn admit(&self, id: LaneId, is_send: bool) -> Result<(), Wait> {
         let lane = &self.lanes[id];
-        let free_slots = self.rails[lane.rail].free_slots;
-        if !lane.can_send() || !lane.sends.has_room() {
-            Err(Wait::Owed)
-        } else if is_send && lane.sends_to_shared && lane.sends.credits() == 0 {
-            Err(Wait::Credit)
-        } else if free_slots == 0 {
-            Err(Wait::Resource { rail: lane.rail, resource: SLOTS })
-        } else if lane.sends.in_flight() >= free_slots {
-            Err(Wait::Share(id))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// A buffer for a frame on this lane, or none if the frame can go inline.
-    #[inline]
-    pub(super) fn frame_buffer(
-        &mut self,
-        id: LaneId,
-        payload_bytes: usize,
-        framing_bytes: usize,
-    ) -> Result<Option<Fragment<F::Buffer>>, Wait> {
-        if payload_bytes + framing_bytes <= self.rails[self.lanes[id].rail].inline_bytes {
-            return Ok(None);
-        }
-        self.take_fragment(id, payload_bytes).map(Some)
+        admit(lane, &self.rails[lane.rail], is_send)
     }
 
     pub(super) fn take_fragment(
@@ -86,7 +84,6 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     /// Posts a request that was admitted. The caller submits. A failure marks the lane.
-    #[inline(always)]
     pub(super) fn post(
         &mut self,
         id: LaneId,
@@ -94,30 +91,27 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         source: Source,
         held: Held<F::Buffer>,
     ) {
-        let rail = &self.rails[self.lanes[id].rail];
-        let is_short = rail.is_short_of_slots()
-            || held.fragment.as_ref().is_some_and(|fragment| rail.pool.is_low(fragment.class()));
-        let signaled = is_short || self.lanes[id].sends.must_signal(&held);
-        self.enter(id, operation, source, held, signaled);
-        if is_short {
-            self.flush_rail(self.lanes[id].rail);
-        }
+        self.post_with(id, |_, _, _| Posting { operation, source, held });
     }
 
+    /// The same for a request that `build` makes from the lane and in the scratch buffer.
     #[inline(always)]
-    fn enter(
+    pub(super) fn post_with(
         &mut self,
         id: LaneId,
-        operation: Operation,
-        source: Source,
-        held: Held<F::Buffer>,
-        signaled: bool,
+        build: impl FnOnce(&mut Lane<F>, &mut [u8], &mut Counters) -> Posting<F::Buffer>,
     ) {
         if self.unsubmitted.is_some_and(|other| other != id) {
             self.submit();
         }
         let lane = &mut self.lanes[id];
-        let rail = &mut self.rails[lane.rail];
+        let Posting { operation, source, held } =
+            build(lane, &mut self.scratch, &mut self.counters);
+        let (rail_index, rail) = (lane.rail, &mut self.rails[lane.rail]);
+        let is_short = held.purpose != Purpose::Flush
+            && (rail.is_short_of_slots()
+                || held.fragment.as_ref().is_some_and(|it| rail.pool.is_low(it.class())));
+        let signaled = is_short || lane.sends.must_signal(&held);
         let data = match source {
             Source::Empty => Data::None,
             Source::Frame(range) => match &held.fragment {
@@ -151,9 +145,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if let Err(error) = result {
             self.suspect(id, error.into());
         }
+        if is_short {
+            self.flush_rail(rail_index);
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(&mut self) {
         if let Some(id) = self.unsubmitted.take()
             && let Err(error) = self.fabric.submit(&self.lanes[id].queue_pair)
@@ -168,7 +165,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if lane.sends.tail() > 0 && lane.can_send() {
             self.counters.flushes += 1;
             let write = Operation::Write(lane.beacon);
-            self.enter(id, write, Source::Empty, Held::bare(Purpose::Flush), true);
+            self.post(id, write, Source::Empty, Held::bare(Purpose::Flush));
         }
     }
 
@@ -199,17 +196,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
         self.counters.send_completions += 1;
         let rail = &mut self.rails[lane.rail];
-        let mut purpose = Purpose::None;
-        for _ in 0..=tail {
-            let held = lane.sends.pop().expect("a completion has its requests");
-            if let Some(fragment) = held.fragment {
-                rail.pool.give(fragment);
-            }
-            purpose = held.purpose;
-        }
-        rail.free_slots += tail as usize + 1;
+        let run = lane.sends.complete(|fragment| rail.pool.give(fragment));
+        assert_eq!(run.requests, tail as usize + 1, "completions come in order");
+        rail.free_slots += run.requests;
         let peer = lane.peer;
-        match purpose {
+        match run.purpose {
             Purpose::None | Purpose::Flush => {}
             Purpose::Part(key) => self.finish_part(key, Outcome::Done),
             Purpose::Fence => self.peers.active(peer).fences -= 1,

@@ -51,7 +51,7 @@ fn buffer_at<'a, F: Fabric>(rails: &'a [Rail<F>], lanes: &'a Lanes<F>, at: Place
 
 impl<F: Fabric, C: Client> Transport<F, C> {
     /// Handles one bounded poll's worth of completions, and says how many there were.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, rail: usize, channel: Channel) -> usize {
         let count = match self.fabric.poll(rail, channel) {
             Ok(count) => count,
@@ -63,10 +63,17 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if channel == Channel::Main {
             self.rails[rail].is_quiet = count == 0;
         }
+        if count > 0 {
+            self.complete_all(rail, count);
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn complete_all(&mut self, rail: usize, count: usize) {
         for index in 0..count {
             self.complete(rail, self.fabric.completion(index));
         }
-        count
     }
 
     /// Handles all the completions that a rail has now.
@@ -176,24 +183,22 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub(super) fn deliver(&mut self, id: LaneId, frame: Parked) -> Result<(), WireError> {
         let Parked { header, place, payload } = frame;
         self.ready.loans.push(Loan::Buffer(place));
-        self.take_header(id, header)?;
+        self.lanes[id].expected_sequence = header.sequence.wrapping_add(1);
+        match header.grant {
+            Grant::Receives(0) | Grant::RingUnits(0) => {}
+            Grant::Receives(count) => self.take_credits(id, count.into(), 0)?,
+            Grant::RingUnits(units) => self.take_credits(id, 0, units.into())?,
+        }
         let buffer = buffer_at(&self.rails, &self.lanes, place);
         self.ready.add_frame(self.lanes[id].peer, header.tag, buffer, payload)
     }
 
-    /// Steps past the header of the frame whose turn it is, taking its credits.
-    #[inline]
-    pub(super) fn take_header(&mut self, id: LaneId, header: Header) -> Result<(), WireError> {
-        let lane = &mut self.lanes[id];
-        lane.expected_sequence = header.sequence.wrapping_add(1);
-        match header.grant {
-            Grant::Receives(0) | Grant::RingUnits(0) => Ok(()),
-            Grant::Receives(count) => self.take_credits(id, count.into(), 0),
-            Grant::RingUnits(units) => self.take_credits(id, 0, units.into()),
-        }
-    }
-
-    fn take_credits(&mut self, id: LaneId, receives: usize, units: u32) -> Result<(), WireError> {
+    pub(super) fn take_credits(
+        &mut self,
+        id: LaneId,
+        receives: usize,
+        units: u32,
+    ) -> Result<(), WireError> {
         self.unblock(self.lanes[id].peer);
         self.lanes[id].take_credits(receives, units)
     }
@@ -220,7 +225,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_loan(&mut self, loan: Loan) {
         match loan {
             Loan::Ring(id) => self.end_ring_loan(id),
@@ -230,6 +235,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     /// Takes back a buffer that carried data. It becomes a credit when it is posted again.
+    #[inline(never)]
     fn release_own(&mut self, id: LaneId, slot: u32) {
         let lane = &mut self.lanes[id];
         let is_retired = lane.is_retired();

@@ -4,12 +4,12 @@
 //! sent, so a blocking send drives progress, which empties it; so does the helper thread's tick.
 
 use super::Transport;
-use super::post::Source;
+use super::post::{Posting, Source, admit};
 use super::schedule::Wait;
 use crate::protocol::batch::{Client, Outcome};
 use crate::protocol::fabric::{Buffer, Fabric, Operation};
 use crate::protocol::frame::{HEADER_BYTES, OWN_TAG, PAYLOAD_OFFSET};
-use crate::protocol::lane::{Chore, LaneId, Role};
+use crate::protocol::lane::{Chore, Lane, LaneId, Role};
 use crate::protocol::pack;
 use crate::protocol::peer::{Health, Link, PeerId, Queued};
 use crate::protocol::pool::Fragment;
@@ -18,6 +18,10 @@ use crate::protocol::send_queue::{Held, Purpose};
 /// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
 const MAX_PACKED_BYTES: usize = 2048 + 96;
 const MAX_PACK_BYTES: usize = 16 << 10;
+
+/// A burst's first pack leaves with this many, so that the receiver can start on it. Later ones are
+/// as long as the burst has been.
+const FIRST_PACK_MESSAGES: usize = 32;
 
 /// Past this much in a backlog, the layer above should hold later fragments back.
 const CONGESTED_BYTES: usize = 1 << 20;
@@ -45,7 +49,7 @@ struct Path {
     lane: LaneId,
     by_ring: bool,
     ring_was_full: bool,
-    framing_bytes: usize,
+    is_inline: bool,
 }
 
 impl<M> Link<M> {
@@ -53,12 +57,29 @@ impl<M> Link<M> {
     fn is_clear(&self) -> bool {
         self.backlog.is_empty() && self.unfenced < MESSAGES_PER_FENCE
     }
+
+    /// The messages accepted since the last progress call.
+    #[inline]
+    fn burst(&self, epoch: u64) -> usize {
+        if self.burst_epoch == epoch { self.burst } else { 0 }
+    }
+
+    #[inline]
+    fn count_accepted(&mut self, epoch: u64) {
+        (self.burst, self.burst_epoch) = (self.burst(epoch) + 1, epoch);
+    }
+
+    #[inline]
+    fn push(&mut self, tag: u8, message: M, bytes: usize) {
+        self.backlog.push_back(Queued { tag, message });
+        self.backlog_bytes += pack::stride_bytes(bytes);
+    }
 }
 
 impl<F: Fabric, C: Client> Transport<F, C> {
     /// Hands the device a message that `fill` writes, or returns false without calling it.
     /// Here and below, `tag` is under 255 and `bytes` is no more than the largest queue holds.
-    #[inline]
+    #[inline(always)]
     pub fn send_now(
         &mut self,
         peer: PeerId,
@@ -71,19 +92,37 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             return false;
         }
         let Ok(path) = self.choose_path(link, bytes) else { return false };
-        let Ok(fragment) = self.frame_buffer(path.lane, bytes, path.framing_bytes) else {
+        if path.is_inline {
+            self.send_frame(path, tag, bytes, None, fill);
+        } else if !self.send_buffered(path, tag, bytes, fill) {
             return false;
-        };
-        self.send_frame(path, tag, bytes, fragment, fill);
-        self.submit();
-        self.count_sent(peer, 1);
+        }
+        self.count_sent_at_once(peer);
+        true
+    }
+
+    #[inline(never)]
+    fn send_buffered(
+        &mut self,
+        path: Path,
+        tag: u8,
+        bytes: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Ok(fragment) = self.take_fragment(path.lane, bytes) else { return false };
+        self.send_frame(path, tag, bytes, Some(fragment), fill);
         true
     }
 
     /// A registered buffer for a long message that can probably go at once.
+    #[inline]
     pub fn stage(&mut self, peer: PeerId, bytes: usize) -> Option<Staged<F>> {
-        let link =
-            self.peers.link(peer).filter(|link| bytes > MAX_PACKED_BYTES && link.is_clear())?;
+        if bytes > MAX_PACKED_BYTES { self.stage_long(peer, bytes) } else { None }
+    }
+
+    #[inline(never)]
+    fn stage_long(&mut self, peer: PeerId, bytes: usize) -> Option<Staged<F>> {
+        let link = self.peers.link(peer).filter(|link| link.is_clear())?;
         let lane = self.choose_path(link, bytes).ok()?.lane;
         let fragment = self.take_fragment(lane, bytes).ok()?;
         Some(Staged { fragment, rail: self.lanes[lane].rail })
@@ -102,8 +141,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         match link.map(|link| self.choose_path(link, bytes)) {
             Some(Ok(path)) if self.lanes[path.lane].rail == staged.rail => {
                 self.send_frame(path, tag, bytes, Some(staged.fragment), |_| {});
-                self.submit();
-                self.count_sent(peer, 1);
+                self.count_sent_at_once(peer);
                 Ok(())
             }
             _ => Err(staged),
@@ -118,32 +156,47 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     /// Takes a message that could not go at once. It comes back in a batch when the device has it.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, peer: PeerId, tag: u8, message: C::Message) {
         debug_assert!(!self.needs_card(peer));
+        let (bytes, pack_bytes) = (message.as_ref().len(), self.max_pack_bytes());
+        match self.peers.link_mut(peer) {
+            Some(link)
+                if link.is_holding
+                    && bytes <= MAX_PACKED_BYTES
+                    && pack::HEAD_BYTES + link.backlog_bytes + bytes <= pack_bytes
+                    && link.backlog.len() < FIRST_PACK_MESSAGES.max(link.burst / 2) =>
+            {
+                link.burst += 1;
+                link.push(tag, message, bytes);
+                self.counters.held_messages += 1;
+            }
+            _ => self.enqueue_apart(peer, tag, message),
+        }
+    }
+
+    /// For a message that does not join a pack which is being held.
+    #[inline(never)]
+    fn enqueue_apart(&mut self, peer: PeerId, tag: u8, message: C::Message) {
         if self.peers[peer].health != Health::Alive {
             return self.ready.sent.push((message, Outcome::Unreachable));
         }
-        let bytes = message.as_ref().len();
-        let pack_bytes = self.max_pack_bytes();
-        let link = self.peers.active(peer);
-        if link.is_holding && pack::HEAD_BYTES + link.backlog_bytes + bytes > pack_bytes {
+        if self.peers.active(peer).is_holding {
             self.run(peer);
         }
+        let bytes = message.as_ref().len();
         let link = self.peers.link(peer).expect("the peer is in use");
-        let is_blocked = !link.backlog.is_empty() && !link.is_holding;
-        let is_held = !is_blocked && self.is_burst(link, bytes);
+        let (is_first, is_burst) = (link.backlog.is_empty(), self.is_burst(link, bytes));
         let link = self.peers.active(peer);
-        link.backlog.push_back(Queued { tag, message });
-        link.backlog_bytes += pack::stride_bytes(bytes);
-        if is_held {
+        link.count_accepted(self.epoch);
+        link.push(tag, message, bytes);
+        if is_first && is_burst {
             link.is_holding = true;
             self.counters.held_messages += 1;
             self.make_runnable(peer);
-            self.keep_helper_attentive();
-            return;
+            return self.keep_helper_attentive();
         }
-        if !is_blocked {
+        if is_first {
             self.run(peer);
         }
         self.counters.queued_messages += u64::from(!self.peers.active(peer).backlog.is_empty());
@@ -152,6 +205,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// Returns a message that has gone in the next batch, for a caller that wants a call back.
     pub fn report_sent(&mut self, message: C::Message) {
         self.ready.sent.push((message, Outcome::Done));
+    }
+
+    #[inline]
+    pub fn has_backlog(&self, peer: PeerId) -> bool {
+        self.peers.link(peer).is_some_and(|link| !link.backlog.is_empty())
     }
 
     pub fn is_congested(&self, peer: PeerId) -> bool {
@@ -167,47 +225,53 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     #[inline]
     fn is_burst(&self, link: &Link<C::Message>, bytes: usize) -> bool {
         let config = &self.plan.config;
-        let burst = if link.burst_epoch == self.epoch { link.burst } else { 0 };
-        burst >= config.coalescing_threshold && config.coalescing && bytes <= MAX_PACKED_BYTES
+        link.burst(self.epoch) >= config.coalescing_threshold as usize
+            && config.coalescing
+            && bytes <= MAX_PACKED_BYTES
     }
 
-    #[inline]
-    fn count_sent(&mut self, peer: PeerId, messages: usize) {
+    #[inline(always)]
+    fn count_sent_at_once(&mut self, peer: PeerId) {
+        self.submit();
+        let epoch = self.epoch;
+        self.count_sent(peer, 1).count_accepted(epoch);
+    }
+
+    #[inline(always)]
+    fn count_sent(&mut self, peer: PeerId, messages: usize) -> &mut Link<C::Message> {
         self.counters.messages_sent += messages as u64;
         let link = self.peers.active(peer);
-        let burst = if link.burst_epoch == self.epoch { link.burst } else { 0 };
-        (link.burst, link.burst_epoch) = (burst.saturating_add(1), self.epoch);
         if self.plan.config.queues.len() > 1 {
             link.unfenced += messages;
         }
+        link
     }
 
     /// The peer's ring if it has room, and otherwise the smallest queue that holds the frame.
-    #[inline]
+    #[inline(always)]
     fn choose_path(&self, link: &Link<C::Message>, bytes: usize) -> Result<Path, Wait> {
-        let mut ring_was_full = false;
-        if let Some(lane) = link.lane(Role::FIRST)
-            && let Some(ring) = self.lanes[lane].outbound.as_ref().filter(|ring| ring.suits(bytes))
-        {
-            if ring.has_room(bytes) {
-                self.admit(lane, false)?;
-                let framing_bytes = ring.framing_bytes();
-                return Ok(Path { lane, by_ring: true, ring_was_full, framing_bytes });
-            }
-            ring_was_full = true;
-        }
-        let queues = &self.plan.config.queues;
-        let queue = queues.iter().position(|queue| bytes <= queue.message_bytes);
-        let role = Role::Messages { queue: queue.expect("a message fits the largest queue") };
-        let lane = self.open_lane(link, role)?;
-        if self.lanes[lane].credits.as_ref().is_some_and(|credits| credits.available() == 0) {
-            return Err(Wait::Credit);
-        }
-        self.admit(lane, true)?;
-        Ok(Path { lane, by_ring: false, ring_was_full, framing_bytes: HEADER_BYTES })
+        let first = link.lane(Role::FIRST).map(|id| &self.lanes[id]);
+        let ring = first.and_then(|lane| lane.outbound.as_ref()).filter(|ring| ring.suits(bytes));
+        let (lane, by_ring, framing_bytes) = match (first, ring) {
+            (Some(lane), Some(ring)) if ring.has_room(bytes) => (lane, true, ring.framing_bytes()),
+            _ => (self.lane_with_credit(link, bytes)?, false, HEADER_BYTES),
+        };
+        let rail = &self.rails[lane.rail];
+        admit(lane, rail, !by_ring)?;
+        let is_inline = bytes + framing_bytes <= rail.inline_bytes;
+        Ok(Path { lane: lane.id, by_ring, ring_was_full: ring.is_some(), is_inline })
     }
 
-    #[inline]
+    #[inline(always)]
+    fn lane_with_credit(&self, link: &Link<C::Message>, bytes: usize) -> Result<&Lane<F>, Wait> {
+        let queue = self.plan.config.queues.iter().position(|queue| bytes <= queue.message_bytes);
+        let role = Role::Messages { queue: queue.expect("a message fits the largest queue") };
+        let lane = &self.lanes[self.open_lane(link, role)?];
+        let is_spent = lane.credits.as_ref().is_some_and(|credits| credits.available() == 0);
+        if is_spent { Err(Wait::Credit) } else { Ok(lane) }
+    }
+
+    #[inline(always)]
     pub(super) fn open_lane(&self, link: &Link<C::Message>, role: Role) -> Result<LaneId, Wait> {
         link.lane(role).filter(|&lane| self.lanes[lane].can_send()).ok_or(Wait::Connection(role))
     }
@@ -221,31 +285,34 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         mut fragment: Option<Fragment<F::Buffer>>,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let buffer = match &mut fragment {
-            Some(fragment) => fragment.buffer.bytes_mut(),
-            None => &mut self.scratch,
-        };
-        fill(&mut buffer[PAYLOAD_OFFSET..PAYLOAD_OFFSET + bytes]);
-        let lane = &mut self.lanes[path.lane];
-        let header = lane.next_header(tag);
-        self.counters.header_bytes += path.framing_bytes as u64;
-        let (range, operation, credit) = match &mut lane.outbound {
-            Some(ring) if path.by_ring => {
-                self.counters.ring_writes += 1;
-                let (range, to) = ring.seal(buffer, bytes, header);
-                (range, Operation::Write(to), false)
-            }
-            _ => {
-                self.counters.sends += 1;
-                self.counters.ring_fallbacks += u64::from(path.ring_was_full);
-                if let Some(credits) = &mut lane.credits {
-                    credits.spend();
-                }
-                (header.seal(buffer, bytes), Operation::Send, lane.sends_to_shared)
-            }
-        };
-        let held = Held { fragment, credit, purpose: Purpose::None };
-        self.post(path.lane, operation, Source::Frame(range), held);
+        self.post_with(
+            path.lane,
+            #[inline(always)]
+            |lane, scratch, counters| {
+                let buffer =
+                    fragment.as_mut().map_or(scratch, |fragment| fragment.buffer.bytes_mut());
+                fill(&mut buffer[PAYLOAD_OFFSET..PAYLOAD_OFFSET + bytes]);
+                let header = lane.next_header(tag);
+                let (range, operation, credit) = match &mut lane.outbound {
+                    Some(ring) if path.by_ring => {
+                        counters.ring_writes += 1;
+                        let (range, to) = ring.seal(buffer, bytes, header);
+                        (range, Operation::Write(to), false)
+                    }
+                    _ => {
+                        counters.sends += 1;
+                        counters.ring_fallbacks += u64::from(path.ring_was_full);
+                        if let Some(credits) = &mut lane.credits {
+                            credits.spend();
+                        }
+                        (header.seal(buffer, bytes), Operation::Send, lane.sends_to_shared)
+                    }
+                };
+                counters.header_bytes += (range.end - range.start - bytes) as u64;
+                let held = Held { fragment, credit, purpose: Purpose::None };
+                Posting { operation, source: Source::Frame(range), held }
+            },
+        );
     }
 
     pub(super) fn send_backlog(&mut self, peer: PeerId) -> Result<(), Wait> {
@@ -271,30 +338,31 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             pack => pack,
         };
         let path = self.choose_path(link, bytes)?;
-        let fragment = self.frame_buffer(path.lane, bytes, path.framing_bytes)?;
+        let fragment =
+            if path.is_inline { None } else { Some(self.take_fragment(path.lane, bytes)?) };
 
         let mut backlog = std::mem::take(&mut self.peers.active(peer).backlog);
-        let messages = backlog.iter().take(count).map(|queued| queued.message.as_ref());
-        if count == 1 {
-            let message = backlog[0].message.as_ref();
-            self.send_frame(path, tag, bytes, fragment, |frame| frame.copy_from_slice(message));
-        } else {
-            self.send_frame(path, OWN_TAG, bytes, fragment, |frame| {
-                pack::write(frame, tag, messages)
-            });
+        let mut message_bytes = bytes;
+        self.send_frame(path, if count == 1 { tag } else { OWN_TAG }, bytes, fragment, |frame| {
+            let messages = backlog.iter().take(count).map(|queued| queued.message.as_ref());
+            match count {
+                1 => frame.copy_from_slice(backlog[0].message.as_ref()),
+                _ => message_bytes = pack::write(frame, tag, messages),
+            }
+        });
+        if count > 1 {
             self.counters.packs += 1;
             self.counters.packed_messages += count as u64;
-            self.counters.header_bytes += bytes as u64;
+            self.counters.header_bytes += (bytes - message_bytes) as u64;
         }
-        let link = self.peers.active(peer);
-        for Queued { message, .. } in backlog.drain(..count) {
-            let message_bytes = message.as_ref().len();
-            link.backlog_bytes -= pack::stride_bytes(message_bytes);
-            self.counters.header_bytes -= if count == 1 { 0 } else { message_bytes as u64 };
-            self.ready.sent.push((message, Outcome::Done));
-        }
+        let last_bytes = backlog[count - 1].message.as_ref().len();
+        let earlier_bytes = if count == 1 { 0 } else { bytes - pack::HEAD_BYTES - last_bytes };
+        self.ready
+            .sent
+            .extend(backlog.drain(..count).map(|queued| (queued.message, Outcome::Done)));
+        let link = self.count_sent(peer, count);
+        link.backlog_bytes -= earlier_bytes + pack::stride_bytes(last_bytes);
         link.backlog = backlog;
-        self.count_sent(peer, count);
         Ok(())
     }
 

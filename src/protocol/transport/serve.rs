@@ -121,7 +121,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             Signal::Established { tag } => self.hear_confirmation(LaneId(tag)),
             Signal::Disconnected { tag } => self.suspect(LaneId(tag), Fault::Disconnected),
             Signal::Broken { tag, fault } => self.suspect(LaneId(tag), fault),
-            Signal::Drained { tag } => self.bury(LaneId(tag)),
+            Signal::Drained { tag } => self.hear_drained(LaneId(tag)),
             Signal::Service { rail } => self.drain(rail),
             Signal::RailLost { rail, fault } => self.lose_rail(rail, fault),
         }

@@ -117,7 +117,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             self.end_dial(peer, role);
         }
         let link = self.peers.active(peer);
-        link.backlog_bytes = 0;
+        (link.backlog_bytes, link.is_holding) = (0, false);
         self.ready.sent.extend(link.backlog.drain(..).map(|queued| (queued.message, outcome)));
         let routes = link.contact.take().into_iter().flat_map(|contact| contact.routes);
         for part in routes.flat_map(|route| route.parts) {
@@ -206,6 +206,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.after(if uses_shared { DRAIN_TIMEOUT } else { Duration::ZERO }, Timer::Bury(id));
     }
 
+    /// For a queue pair that the device has stopped, this may be the only news.
+    pub(super) fn hear_drained(&mut self, id: LaneId) {
+        self.suspect(id, Status::Flushed.into());
+        self.bury(id);
+    }
+
     pub(super) fn bury_when_returned(&mut self, id: LaneId) {
         if self.lanes[id].state == State::Drained && !self.lanes[id].is_on_loan() {
             self.after(Duration::ZERO, Timer::Bury(id));
@@ -222,7 +228,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         // Some drivers drop a destroyed queue pair's completions, and with them shared buffers.
         let rail = lane.rail;
         self.drain(rail);
-        let Lane { queue_pair, mut sends, own, role, pinned_bytes, .. } = self.lanes.remove(id);
+        let Lane { queue_pair, sends, own, role, pinned_bytes, .. } = self.lanes.remove(id);
         self.rails[rail].by_number.remove(&self.fabric.number(&queue_pair));
         drop(queue_pair);
         self.drain(rail);
@@ -236,9 +242,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
         let rail = &mut self.rails[rail];
         rail.free_slots += sends.in_flight() + usize::from(sends.tail() > 0);
-        while let Some(held) = sends.pop() {
-            held.fragment.into_iter().for_each(|fragment| rail.pool.give(fragment));
-        }
+        sends.into_fragments().for_each(|fragment| rail.pool.give(fragment));
         if rail.tails.len() > 2 * self.lanes.len() {
             rail.tails.retain(|&id| self.lanes.get(id).is_some());
         }
