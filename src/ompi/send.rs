@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::descriptor::Descriptor;
 use super::guard;
@@ -12,6 +14,14 @@ use crate::protocol::frame::OWN_TAG;
 
 /// What `send` returns when the caller's data is no longer needed and no callback will follow.
 const FINISHED: c_int = 1;
+
+/// The peer that the last queued message was for, until sends are next reported. Only a hint: it
+/// saves `sendi` from taking the lock just to refuse a message of a burst.
+static QUEUEING_FOR: AtomicPtr<Endpoint> = AtomicPtr::new(ptr::null_mut());
+
+pub fn forget_queueing() {
+    QUEUEING_FOR.store(ptr::null_mut(), Relaxed);
+}
 
 impl State {
     #[inline]
@@ -124,6 +134,7 @@ pub unsafe extern "C" fn send(
         let must_queue = state.transport.has_backlog(peer) && !descriptor.is_staged();
         if must_queue || !state.send_now(peer, tag, &mut descriptor) {
             state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
+            QUEUEING_FOR.store(endpoint, Relaxed);
             return sys::OPAL_SUCCESS;
         }
         // ob1 updates its request after this returns, so a callback must wait for progress.
@@ -153,9 +164,12 @@ pub unsafe extern "C" fn sendi(
     tag: u8,
     fallback: *mut *mut RawDescriptor,
 ) -> c_int {
+    if fallback.is_null() && QUEUEING_FOR.load(Relaxed) == endpoint {
+        return sys::OPAL_ERR_OUT_OF_RESOURCE;
+    }
     guard(|| {
         let (peer, bytes) = (peer_of(endpoint), header_bytes + payload_bytes);
-        let fill = |frame: &mut [u8]| {
+        let fill = move |frame: &mut [u8]| {
             let (head, payload) = frame.split_at_mut(header_bytes);
             // SAFETY: the header is the caller's, and is that long.
             unsafe { ptr::copy_nonoverlapping(header.cast(), head.as_mut_ptr(), header_bytes) };

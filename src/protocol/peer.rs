@@ -193,7 +193,7 @@ impl<M> Peers<M> {
     }
 
     /// The link of a peer that is known to be in use.
-    #[inline]
+    #[inline(always)]
     pub fn active(&mut self, peer: PeerId) -> &mut Link<M> {
         self.link_mut(peer).expect("the peer is in use")
     }

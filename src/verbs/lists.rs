@@ -131,17 +131,20 @@ impl SendList {
             Data::Memory { memory, range, inline } => (memory.entry(rail, range), inline),
         };
         let flag = |wanted: bool, flag: ibv_send_flags| if wanted { flag.0 } else { 0 };
-        let full = self.0.push(|work, entry| {
-            *entry = data;
-            work.wr_id = request.id;
-            // InfiniBand devices may read an entry of length 0 as one of 2 GiB. An iWARP read always
-            // has one entry, and given none Soft-iWARP uses whatever its queue held before.
-            let is_iwarp_read = iwarp && matches!(request.operation, Operation::Read(_));
-            work.num_sge = (data.length != 0 || is_iwarp_read).into();
-            work.send_flags = flag(request.signaled, ibv_send_flags::IBV_SEND_SIGNALED)
-                | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
-            describe(work, request.operation);
-        });
+        let full = self.0.push(
+            #[inline(always)]
+            |work, entry| {
+                *entry = data;
+                work.wr_id = request.id;
+                // InfiniBand devices may read an entry of length 0 as one of 2 GiB. An iWARP read always
+                // has one entry, and given none Soft-iWARP uses whatever its queue held before.
+                let is_iwarp_read = iwarp && matches!(request.operation, Operation::Read(_));
+                work.num_sge = (data.length != 0 || is_iwarp_read).into();
+                work.send_flags = flag(request.signaled, ibv_send_flags::IBV_SEND_SIGNALED)
+                    | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
+                describe(work, request.operation);
+            },
+        );
         full || borrowed
     }
 
