@@ -24,7 +24,7 @@ fn build() -> Result<(), String> {
     }
     let version = open_mpi_version()?;
     println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
-    let mut flags = vec![format!("-I{}", out.display())];
+    let mut flags = vec!["-Ic_glue".into(), format!("-I{}", out.display())];
     flags.extend(
         header_directories(&version)?.iter().map(|dir| format!("-isystem{}", dir.display())),
     );
@@ -109,6 +109,8 @@ fn bind(flags: &[String], to: &Path) -> Result<(), String> {
     let bindings = bindgen::Builder::default()
         .header("c_glue/glue.h")
         .clang_args(flags)
+        // Open MPI 5.0 names this type, which libclang lacks before 15. Nothing bound uses it.
+        .clang_arg("-D_Float16=short")
         .allowlist_function("glue_.*")
         .allowlist_type("mca_btl_base_(component|module|descriptor)_t")
         .allowlist_type(OPAQUE)

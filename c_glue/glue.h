@@ -4,6 +4,15 @@
 
 #include "opal_config.h"
 
+#if OPAL_MAJOR_VERSION >= 5
+#undef MCA_threads_base_include_HEADER
+#undef MCA_threads_mutex_base_include_HEADER
+#undef MCA_threads_tsd_base_include_HEADER
+#define MCA_threads_base_include_HEADER "missing_threads.h"
+#define MCA_threads_mutex_base_include_HEADER "missing_threads.h"
+#define MCA_threads_tsd_base_include_HEADER "missing_threads.h"
+#endif
+
 #include "opal/constants.h"
 #include "opal/mca/btl/btl.h"
 #include "opal/mca/rcache/rcache.h"
