@@ -204,7 +204,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                     && self.fabric.rails()[route.rail].atomics)
         });
         let (token, software_atomics) = (card.token, card.software_atomics);
-        self.peers[peer].incarnation.get_or_insert(incarnation);
+        if self.peers.link(peer).is_none() {
+            self.peers[peer].incarnation = Some(incarnation);
+        }
         self.peers.activate(peer).contact =
             Some(Contact { token, software_atomics, routes, atomic_route });
         Ok(())

@@ -169,14 +169,27 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             && link.route(role).is_none_or(|route| route.parts.is_empty());
         if self.peers[peer].health == Health::Departed {
             self.hear_goodbye(id);
+        } else if lane.said_goodbye {
+            // The peer hangs up on hearing it, while other lanes may still have messages to carry.
+            self.retire(id);
         } else if state != State::Open {
             self.retire(id);
             self.attempt_failed(peer, role, Some(fault));
         } else if !role.is_messages() && is_orderly && is_idle {
             self.retire(id);
             self.unblock(peer);
+            self.forget_if_unused(peer);
         } else {
             self.fail_peer(peer, fault, rail);
+        }
+    }
+
+    /// A peer that had only transfer lanes finalizes without a goodbye. If it starts again, its new
+    /// card must be read.
+    fn forget_if_unused(&mut self, peer: PeerId) {
+        let link = self.peers.active(peer);
+        if link.lanes.is_empty() && !link.is_busy() {
+            self.abandon(peer, Outcome::Done, |_| false);
         }
     }
 
