@@ -4,6 +4,7 @@
 #   OMPI_SOURCE=DIR   its configured source, if it was installed without its internal headers
 #   PREFIX=DIR        install under DIR instead of ~/.openmpi/components and ~/.local
 #   DESTDIR=DIR       put DIR in front of every installed path
+#   START=N SEEDS=N   the first seed of `make soak` (0), and how many (100000)
 #
 # `make bench` has variables of its own, which `cargo run -p bench -- --help` lists.
 
@@ -17,7 +18,7 @@ export BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 
 C_WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: build demo bench lint test test-full install uninstall package
+.PHONY: build demo bench lint test test-full soak install uninstall package
 .NOTPARALLEL:
 
 build:
@@ -51,6 +52,11 @@ test-full:
 	@tools/install-packages build guest test test-full
 	cargo build --locked --release
 	cargo test --locked --workspace --no-fail-fast -- --include-ignored
+
+soak:
+	@tools/install-packages build
+	SEEDS="$${SEEDS:-100000}" \
+		cargo test --locked --test simulation -- --ignored --exact seeds::soak --nocapture
 
 install: build
 	@packaging/install.sh add

@@ -1,0 +1,114 @@
+//! Finalizing, and starting again.
+
+use std::time::Duration;
+
+use crate::harness::{Kind, Random, Setup, Step, World, heap, scenario};
+
+fn small(kind: Kind, ranks: usize) -> Setup {
+    Setup::new(kind, ranks).queues("S,128,4:P,2048,4").probing()
+}
+
+/// Closes a rank, lets the news spread, and starts it again.
+fn restart(world: &mut World, rank: usize) {
+    world.plan(rank, [Step::Close]);
+    world.run_until(|world| !world.ranks[rank].is_running());
+    world.run_for(Duration::from_secs(2));
+    world.restart(rank);
+}
+
+#[test]
+fn closing_is_quiet_at_every_stage_of_a_handshake() {
+    for kind in Kind::ALL {
+        for events in 0..60 {
+            let setup =
+                small(kind, 2).config(|config| config.connect_timeout = Duration::from_secs(1));
+            let mut world = World::new(&setup.seed(events));
+            world.act(0, Step::send(1, 8));
+            world.act(1, Step::send(0, 2000));
+            world.run_events(events as usize);
+            world.act(0, Step::Close);
+            world.act(1, Step::Close);
+            let have_left = |world: &mut World| world.ranks.iter().all(|rank| !rank.is_running());
+            assert!(world.run_within(Duration::from_secs(2), have_left), "{kind:?}, {events}");
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn ranks_that_stay_say_nothing_of_one_that_has_finalized() {
+    for (seed, kind) in (0..60).zip(Kind::ALL.into_iter().cycle()) {
+        let weather = scenario::draw_weather(&mut Random::new(seed));
+        let mut world = World::new(&small(kind, 3).weather(weather).seed(seed));
+        for (rank, to) in [(0, 1), (1, 0), (2, 0)] {
+            world.plan(rank, [Step::send(to, 8), Step::send(to, 2000), Step::Add { to }]);
+        }
+        world.run();
+        world.plan(0, [Step::Close]);
+        world.run_for(Duration::from_secs(100));
+        assert!(!world.ranks[0].is_running(), "seed {seed}");
+        world.finish();
+    }
+}
+
+#[test]
+fn accepted_sends_arrive_though_the_sender_finalizes_at_once() {
+    for (seed, kind) in (0..150).zip(Kind::ALL.into_iter().cycle()) {
+        let random = &mut Random::new(seed);
+        let mut world =
+            World::new(&small(kind, 2).weather(scenario::draw_weather(random)).seed(seed));
+        world.plan(1, [Step::Compute(Duration::from_millis(random.pick(&[0, 900])))]);
+        let count = 1 + random.scaled(200);
+        world.plan(0, (0..count).map(|_| Step::send(1, random.scaled(2048))));
+        world.plan(0, [Step::Close]);
+        world.run();
+        assert_eq!(world.ledger.arrived((0, 1)), count, "seed {seed}");
+        world.finish();
+    }
+}
+
+#[test]
+fn a_peer_that_starts_again_with_a_new_token_is_met_afresh() {
+    let uses: [fn(usize) -> Step; 2] = [|to| Step::send(to, 8), |to| Step::Add { to }];
+    for kind in Kind::ALL {
+        for (before, after) in [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(a, b)| (uses[a], uses[b])) {
+            for first in [0, 1] {
+                let mut world = World::new(&small(kind, 2));
+                world.plan(0, [before(1)]);
+                world.run();
+                restart(&mut world, 1);
+                world.plan(first, [after(1 - first)]);
+                world.run();
+                world.plan(0, [Step::send(1, 2000), Step::Get { to: 1, bytes: 8 }]);
+                world.run();
+                assert!(world.counters(1).messages_received > 0);
+                world.finish();
+            }
+        }
+    }
+}
+
+#[test]
+fn twenty_rounds_of_peers_coming_and_going_leak_nothing() {
+    for kind in Kind::ALL {
+        let mut world =
+            World::new(&small(kind, 4).config(|config| config.eager_rdma_threshold = 1));
+        let mut held = Vec::new();
+        for _ in 0..20 {
+            for rank in 1..4 {
+                for (rank, to) in [(rank, 0), (0, rank)] {
+                    world.plan(rank, [Step::send(to, 8), Step::send(to, 2000), Step::Add { to }]);
+                }
+            }
+            world.assert_whole();
+            (1..4).for_each(|rank| restart(&mut world, rank));
+            assert_eq!(world.queue_pairs(0).len(), 0);
+            let registered_bytes = world.ranks[0].host.rail(0).device.counters().registered_bytes;
+            held.push((world.counters(0).pinned_bytes, registered_bytes, heap::usage().bytes));
+        }
+        let (early, late) = (held[9], held[19]);
+        assert_eq!((early.0, early.1), (late.0, late.1));
+        assert!(late.2 <= early.2 + 1024, "{held:?}");
+        world.finish();
+    }
+}

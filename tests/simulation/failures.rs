@@ -1,0 +1,160 @@
+//! Dead peers, broken devices and failing calls: one report each, in bounded time, with no leak.
+
+use std::time::Duration;
+
+use mca_btl_verbs::protocol::fabric::Signal;
+use mca_btl_verbs::protocol::fault::{DeviceError, Failure, Fault, Status};
+
+use crate::harness::{Kind, Setup, Step, World, name_of};
+
+fn small(kind: Kind, ranks: usize) -> Setup {
+    Setup::new(kind, ranks).queues("S,128,8:P,4096,4").probing()
+}
+
+/// Fails rank 0's call with this number, and says whether it made that many.
+fn survives_failing_call(kind: Kind, call: u64) -> bool {
+    let mut setup = small(kind, 3).rails(2).config(|config| {
+        (config.eager_rdma_threshold, config.ring_bytes) = (2, 4096);
+        config.connect_timeout = Duration::from_secs(1);
+    });
+    setup.ranks[0].failing_call = Some(call);
+    setup.ranks[0].config.software_atomics = true;
+    let mut world = match World::try_new(&setup) {
+        Ok(world) => world,
+        Err(fault) => {
+            assert!(matches!(fault, Fault::Device(_)), "{fault}");
+            return true;
+        }
+    };
+    for (rank, to) in [(0, 1), (1, 0), (2, 0), (1, 2)] {
+        world.plan(rank, (0..12).map(|index| Step::send(to, index * index * 30)));
+        let bytes = 70_000;
+        world.plan(rank, [Step::Put { to, bytes }, Step::Get { to, bytes }, Step::Add { to }]);
+    }
+    let host = world.ranks[0].host.clone();
+    world.finish();
+    host.work.get().fallible_calls >= call
+}
+
+#[test]
+fn any_one_fabric_call_may_fail_with_no_hang_and_no_leak() {
+    for kind in Kind::ALL {
+        let calls = (1..).take_while(|&call| survives_failing_call(kind, call)).count();
+        assert!(calls > 60, "{kind:?} made only {calls} calls");
+    }
+}
+
+#[test]
+fn a_post_that_fails_is_reported_and_not_retried() {
+    let mut world = World::new(&small(Kind::Roce, 2));
+    world.connect(0, 1);
+    world.victims.insert(0);
+    world.fail_next_call(0);
+    world.plan(0, Step::paced(1, 8, 10));
+    let doorbells = world.ranks[0].host.work.get().doorbells;
+    world.run();
+    let fault = Fault::Device(DeviceError { call: "ibv_post_send", errno: libc::EINVAL });
+    assert_eq!(world.ranks[0].failures[0].fault, fault);
+    assert_eq!(world.ranks[0].host.work.get().doorbells, doorbells + 1);
+    world.finish();
+}
+
+#[test]
+fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2));
+        world.connect(0, 1);
+        world.connect(1, 0);
+        world.cut_off(1);
+        world.kill(1);
+        world.run_for(Duration::from_secs(if kind == Kind::Iwarp { 81 } else { 21 }));
+        let fault =
+            if kind == Kind::Iwarp { Fault::Silent } else { Status::RetriesExceeded.into() };
+        let remote = Some(world.ranks[1].card.ports[0]);
+        let failure = Failure { peer: name_of(1), fault, rail: 0, remote, ever_connected: true };
+        assert_eq!(world.ranks[0].failures, [failure]);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_computing_peer_is_never_taken_for_dead_even_with_its_queues_full() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2).plain());
+        world.plan(1, [Step::Compute(Duration::from_secs(200))]);
+        world.plan(0, [Step::burst(1, 8, 50), Step::burst(1, 4000, 50)].concat());
+        world.run();
+        assert!(world.counters(0).probes > 0 && world.counters(1).probes > 10);
+        world.finish();
+    }
+}
+
+#[test]
+fn brief_loss_is_survived() {
+    for (events, kind) in (0..60).zip(Kind::ALL.into_iter().cycle()) {
+        let mut world = World::new(&small(kind, 2));
+        world.plan(0, (0..50).map(|index| Step::send(1, index * 80)));
+        world.run_events(events * 3);
+        world.network.borrow_mut().outage_until_ns = 3_000_000_000;
+        world.run();
+        assert_eq!(world.counters(1).messages_received, 50);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_killed_peer_is_reported_once_and_gives_back_what_the_survivors_need() {
+    for kind in Kind::ALL {
+        let setup = small(kind, 3).plain().config(|config| config.send_slots = 8);
+        let mut world = World::new(&setup);
+        world.plan(
+            0,
+            [Step::burst(1, 4000, 500), vec![Step::Get { to: 1, bytes: 4 << 20 }]].concat(),
+        );
+        world.run_until(|world| world.ledger.arrived((0, 1)) > 10);
+        world.kill(1);
+        world.plan(0, Step::burst(2, 4000, 500));
+        world.assert_whole();
+        assert_eq!((world.ranks[0].failures.len(), world.ledger.arrived((0, 2))), (1, 500));
+        assert_eq!(world.queue_pairs(0).len(), 1);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_peer_that_never_answers_is_reported_as_never_connected() {
+    let mut world = World::new(&small(Kind::InfiniBand, 2));
+    world.cut_off(1);
+    world.plan(0, [Step::send(1, 8), Step::Add { to: 1 }]);
+    world.run();
+    let Failure { fault, ever_connected, .. } = &world.ranks[0].failures[0];
+    assert_eq!((fault, ever_connected), (&Fault::Unanswered, &false));
+    assert_eq!(world.now_ns() / 1_000_000_000, 60);
+    world.finish();
+}
+
+#[test]
+fn a_lost_device_fails_each_peer_once_with_its_cause() {
+    let mut world = World::new(&small(Kind::Roce, 4));
+    (1..3).for_each(|to| world.connect(0, to));
+    world.victims.insert(0);
+    let fault = Fault::DeviceLost("removed");
+    world.ranks[0].host.raise(Signal::RailLost { rail: 0, fault: fault.clone() });
+    world.run_for(Duration::from_millis(1));
+    world.connect(0, 3);
+    let faults: Vec<_> = world.ranks[0].failures.iter().map(|failure| &failure.fault).collect();
+    assert_eq!(faults, [&fault; 3]);
+    world.finish();
+}
+
+#[test]
+fn losing_a_released_peer_is_no_error() {
+    let mut world = World::new(&small(Kind::Roce, 2));
+    world.connect(0, 1);
+    let peer = world.peer(0, 1);
+    world.call(0, |transport| transport.release_peer(peer));
+    world.kill(1);
+    world.run_for(Duration::from_secs(30));
+    assert_eq!((world.ranks[0].failures.len(), world.queue_pairs(0).len()), (0, 0));
+    world.finish();
+}

@@ -1,0 +1,178 @@
+//! The two ways to connect: datagrams, which may do anything, and a model of rdma_cm.
+
+use std::rc::Rc;
+
+use device_model::{Lid, QpId, QpState};
+use mca_btl_verbs::protocol::fabric::{HandshakeBytes, Signal};
+use mca_btl_verbs::protocol::fault::Fault;
+
+use super::Kind;
+use super::heap::Scope;
+use super::host::Host;
+use super::network::{Event, Flow, place_of};
+
+/// How long rdma_cm tries a host that does not answer.
+const UNREACHABLE_AFTER_NS: u64 = 2_000_000_000;
+
+#[derive(Clone, Copy)]
+pub enum Notice {
+    Datagram(HandshakeBytes),
+    /// For one end of an rdma_cm connection.
+    Managed {
+        end: End,
+        message: Message,
+    },
+}
+
+/// A connection's number, and whether this is its active end.
+pub type End = (u64, bool);
+
+#[derive(Clone, Copy)]
+pub enum Message {
+    Request(HandshakeBytes),
+    Accept(HandshakeBytes),
+    Established,
+    Reject(Option<HandshakeBytes>),
+    Unreachable,
+    Disconnect,
+}
+
+/// An end that still wants its events.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub tag: u32,
+    pub queue_pair: QpId,
+    pub is_joined: bool,
+}
+
+pub struct Caller {
+    host: Rc<Host>,
+    rail: usize,
+    pub from: Lid,
+    /// The passive end of a request by rdma_cm, until it is answered.
+    end: Option<End>,
+}
+
+impl Caller {
+    pub fn take_end(&mut self) -> Option<End> {
+        self.end.take().inspect(|_| self.host.callers.set(self.host.callers.get() - 1))
+    }
+
+    pub fn refuse(mut self, reply: &HandshakeBytes) {
+        match self.take_end() {
+            Some(end) => self.host.tell(self.rail, self.from, end, Message::Reject(Some(*reply))),
+            None => self.host.send_datagram(self.rail, self.from, reply),
+        }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        let _scope = Scope::simulator();
+        if let Some(end) = self.take_end() {
+            self.host.tell(self.rail, self.from, end, Message::Reject(None));
+        }
+    }
+}
+
+impl Host {
+    pub fn send_datagram(&self, rail: usize, to: Lid, bytes: &HandshakeBytes) {
+        let (from, network) = (self.rail(rail).lid, &mut *self.network.borrow_mut());
+        let weather = network.weather;
+        let copies = 1 + usize::from(network.random.percent(weather.datagram_repeat_percent));
+        for _ in 0..copies {
+            if network.has_route(from, to)
+                && network.now_ns >= network.outage_until_ns
+                && !network.random.percent(weather.datagram_loss_percent)
+            {
+                let at_ns = network.soon(weather.handshake_delay_ns);
+                network
+                    .schedule(at_ns, Event::Notice { from, to, notice: Notice::Datagram(*bytes) });
+            }
+        }
+    }
+
+    /// Sends a message from `end` to the other end of its connection.
+    pub fn tell(&self, rail: usize, to: Lid, end: End, message: Message) {
+        let (from, network) = (self.rail(rail).lid, &mut *self.network.borrow_mut());
+        if network.has_route(from, to) {
+            let at_ns = network.soon(network.weather.handshake_delay_ns);
+            let at_ns = network.in_turn(Flow::Notices(from, end.0), at_ns);
+            let notice = Notice::Managed { end: (end.0, !end.1), message };
+            network.schedule(at_ns, Event::Notice { from, to, notice });
+        } else if matches!(message, Message::Request(_) | Message::Accept(_)) {
+            let notice = Notice::Managed { end, message: Message::Unreachable };
+            let at_ns = network.now_ns + UNREACHABLE_AFTER_NS;
+            network.schedule(at_ns, Event::Notice { from: to, to: from, notice });
+        }
+    }
+
+    /// Gives up an end. On iWARP the news travels behind the connection's data.
+    pub fn disconnect(&self, rail: usize, to: Lid, end: End) {
+        let Some(connection) = self.connections.borrow_mut().remove(&end) else { return };
+        if !connection.is_joined {
+            return;
+        }
+        let (lid, kind) = { (self.rails[rail].borrow().lid, self.rails[rail].borrow().setup.kind) };
+        if kind == Kind::Iwarp {
+            let network = &mut *self.network.borrow_mut();
+            let last_ns = network.in_turn(Flow::Packets(lid, connection.queue_pair), 0);
+            network.in_turn(Flow::Notices(lid, end.0), last_ns);
+        }
+        self.tell(rail, to, end, Message::Disconnect);
+    }
+
+    pub fn hear(self: &Rc<Self>, from: Lid, to: Lid, notice: Notice) {
+        let rail = place_of(to).1;
+        let caller = |end| Some(Caller { host: Rc::clone(self), rail, from, end });
+        match notice {
+            Notice::Datagram(bytes) => {
+                self.raise(Signal::Handshake { rail, caller: caller(None), bytes });
+            }
+            Notice::Managed { end, message: Message::Request(bytes) } => {
+                self.callers.set(self.callers.get() + 1);
+                let caller = caller(Some(end));
+                let backlog = self.network.borrow().weather.backlog;
+                if self.callers.get() <= backlog {
+                    self.raise(Signal::Handshake { rail, caller, bytes });
+                }
+            }
+            Notice::Managed { end, message } => self.hear_managed(rail, from, end, message),
+        }
+    }
+
+    fn hear_managed(&self, rail: usize, from: Lid, end: End, message: Message) {
+        let is_iwarp = self.rail(rail).setup.kind == Kind::Iwarp;
+        let connection = self.connections.borrow().get(&end).copied();
+        let Some(connection @ Connection { tag, queue_pair, .. }) = connection else {
+            if let Message::Accept(_) = message {
+                let reply = if is_iwarp { Message::Disconnect } else { Message::Reject(None) };
+                self.tell(rail, from, end, reply);
+            }
+            return;
+        };
+        let broken = |event| Signal::Broken { tag, fault: Fault::Event { event, status: 0 } };
+        if matches!(message, Message::Reject(_) | Message::Unreachable) {
+            self.connections.borrow_mut().remove(&end);
+        }
+        self.raise(match message {
+            Message::Accept(bytes) => {
+                let joined = Connection { is_joined: true, ..connection };
+                self.connections.borrow_mut().insert(end, joined);
+                Signal::Handshake { rail, caller: None, bytes }
+            }
+            Message::Established => Signal::Established { tag },
+            Message::Reject(Some(bytes)) => Signal::Handshake { rail, caller: None, bytes },
+            Message::Reject(None) => broken("rejected"),
+            Message::Unreachable => broken("unreachable"),
+            Message::Disconnect => {
+                if is_iwarp {
+                    let device = &mut self.rail(rail).device;
+                    device.modify_qp(queue_pair, QpState::Error, &Default::default()).unwrap();
+                }
+                Signal::Disconnected { tag }
+            }
+            Message::Request(_) => unreachable!("a request has no connection yet"),
+        });
+    }
+}

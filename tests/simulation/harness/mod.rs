@@ -1,0 +1,24 @@
+//! The simulator: real transports on modelled devices, in one thread, on a virtual clock.
+//!
+//! A [`World`] is a pure function of its [`Setup`]. From the bottom up: `network` carries packets
+//! and keeps time; `host`, `memory`, `fabric` and `connect` put the `Fabric` on the device model;
+//! `application` uses a transport as ob1 does; `ledger` checks what comes out.
+
+mod application;
+mod connect;
+mod fabric;
+pub mod heap;
+mod host;
+mod ledger;
+mod memory;
+mod network;
+mod random;
+pub mod scenario;
+mod setup;
+mod world;
+
+pub use application::{Habits, Step, tag};
+pub use network::Weather;
+pub use random::Random;
+pub use setup::{Kind, RailSetup, RankSetup, Setup};
+pub use world::{World, name_of};

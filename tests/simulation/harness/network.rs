@@ -1,0 +1,207 @@
+//! The virtual clock, the events that are due on it, and the wire between the devices.
+
+use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::rc::Rc;
+
+use device_model::{Header, Lid, Packet, QpId, Wire};
+use mca_btl_verbs::protocol::fabric::MAX_RAILS;
+use rustc_hash::{FxHashMap, FxHashSet};
+use slab::Slab;
+
+use super::Random;
+use super::connect::Notice;
+
+pub fn lid_of(rank: usize, rail: usize) -> Lid {
+    (rank * MAX_RAILS + rail) as Lid
+}
+
+/// The rank and the rail.
+pub fn place_of(lid: Lid) -> (usize, usize) {
+    (usize::from(lid) / MAX_RAILS, usize::from(lid) % MAX_RAILS)
+}
+
+/// What the network and the schedulers do to a job. None of it is a failure.
+#[derive(Clone, Copy, Debug)]
+pub struct Weather {
+    /// The longest that a packet takes, if none is ahead of it.
+    pub packet_delay_ns: usize,
+    pub handshake_delay_ns: usize,
+    /// The longest that a woken helper thread waits for a core.
+    pub helper_delay_ns: usize,
+    pub datagram_loss_percent: usize,
+    pub datagram_repeat_percent: usize,
+    /// Requests that rdma_cm keeps for a listener. It rejects any more.
+    pub backlog: usize,
+    pub is_routed: bool,
+}
+
+impl Default for Weather {
+    fn default() -> Self {
+        Self {
+            packet_delay_ns: 2_000,
+            handshake_delay_ns: 100_000,
+            helper_delay_ns: 50_000,
+            datagram_loss_percent: 0,
+            datagram_repeat_percent: 0,
+            backlog: 1024,
+            is_routed: false,
+        }
+    }
+}
+
+/// Something on a host that runs only when its alarm rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Actor {
+    Devices,
+    RetryTimers,
+    Helper,
+    Application,
+}
+
+/// When each of a host's actors runs next.
+#[derive(Default)]
+pub struct Alarms([Cell<Option<u64>>; 4]);
+
+impl Alarms {
+    /// Turns the alarm off if this is its time. Otherwise the event was overtaken by an earlier.
+    pub fn ring(&self, actor: Actor, now_ns: u64) -> bool {
+        let alarm = &self.0[actor as usize];
+        alarm.get() == Some(now_ns) && alarm.take().is_some()
+    }
+}
+
+pub enum Event {
+    Packet(Packet),
+    Notice { from: Lid, to: Lid, notice: Notice },
+    Alarm(usize, Actor),
+}
+
+impl Event {
+    fn is_timer(&self) -> bool {
+        matches!(self, Self::Alarm(_, Actor::RetryTimers | Actor::Helper))
+    }
+}
+
+/// What arrives in the order in which it left.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Flow {
+    Packets(Lid, QpId),
+    Notices(Lid, u64),
+}
+
+pub struct Network {
+    pub now_ns: u64,
+    pub random: Random,
+    pub weather: Weather,
+    pub subnets: FxHashMap<Lid, u8>,
+    /// Ports that nothing reaches or leaves.
+    pub cut_off: FxHashSet<Lid>,
+    /// Nothing arrives before this. Retransmission brings it all afterwards.
+    pub outage_until_ns: u64,
+    /// Queue pairs that receive from a shared queue, and so may make a sender wait.
+    pub sharers: FxHashSet<(Lid, QpId)>,
+    /// The events that are queued, other than timers.
+    pub activity: usize,
+    due: BinaryHeap<Reverse<(u64, u64, usize)>>,
+    events: Slab<Event>,
+    serial: u64,
+    last_arrivals_ns: FxHashMap<Flow, u64>,
+}
+
+impl Network {
+    pub fn new(seed: u64, weather: Weather) -> Self {
+        Self {
+            now_ns: 0,
+            random: Random::new(seed),
+            weather,
+            subnets: FxHashMap::default(),
+            cut_off: FxHashSet::default(),
+            outage_until_ns: 0,
+            sharers: FxHashSet::default(),
+            activity: 0,
+            due: BinaryHeap::new(),
+            events: Slab::new(),
+            serial: 0,
+            last_arrivals_ns: FxHashMap::default(),
+        }
+    }
+
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// A random time, soon or up to `most_ns` from now.
+    pub fn soon(&mut self, most_ns: usize) -> u64 {
+        self.now_ns + 100 + self.random.scaled(most_ns) as u64
+    }
+
+    pub fn schedule(&mut self, at_ns: u64, event: Event) {
+        self.activity += usize::from(!event.is_timer());
+        let entry = (at_ns, self.next_serial(), self.events.insert(event));
+        self.due.push(Reverse(entry));
+    }
+
+    /// Has an actor run at `at_ns`, unless it will run before.
+    pub fn set_alarm(&mut self, alarms: &Alarms, rank: usize, actor: Actor, at_ns: u64) {
+        let (alarm, at_ns) = (&alarms.0[actor as usize], at_ns.max(self.now_ns));
+        if alarm.get().is_none_or(|due_ns| at_ns < due_ns) {
+            alarm.set(Some(at_ns));
+            self.schedule(at_ns, Event::Alarm(rank, actor));
+        }
+    }
+
+    /// Moves the clock to the next event, or to `limit_ns` if that comes first.
+    pub fn advance(&mut self, limit_ns: u64) -> Option<Event> {
+        let Some(&Reverse((at_ns, _, key))) = self.due.peek().filter(|e| e.0.0 <= limit_ns) else {
+            self.now_ns = limit_ns;
+            return None;
+        };
+        self.due.pop();
+        self.now_ns = at_ns;
+        let event = self.events.remove(key);
+        self.activity -= usize::from(!event.is_timer());
+        Some(event)
+    }
+
+    /// When something that would arrive at `at_ns` does, behind the rest of its flow.
+    pub fn in_turn(&mut self, flow: Flow, at_ns: u64) -> u64 {
+        let last_ns = self.last_arrivals_ns.entry(flow).or_default();
+        *last_ns = at_ns.max(*last_ns).max(self.outage_until_ns);
+        *last_ns
+    }
+
+    pub fn is_intact(&self, a: Lid, b: Lid) -> bool {
+        !self.cut_off.contains(&a) && !self.cut_off.contains(&b)
+    }
+
+    pub fn has_route(&self, a: Lid, b: Lid) -> bool {
+        self.is_intact(a, b) && (self.weather.is_routed || self.subnets[&a] == self.subnets[&b])
+    }
+}
+
+/// One port's connection to the network.
+pub struct Cable {
+    pub lid: Lid,
+    pub network: Rc<RefCell<Network>>,
+}
+
+impl Wire for Cable {
+    fn transmit(&mut self, header: &Header, fill: impl FnOnce(&mut [u8])) -> bool {
+        let mut payload = vec![0; header.length.into()];
+        fill(&mut payload);
+        let network = &mut *self.network.borrow_mut();
+        if network.is_intact(self.lid, header.destination) {
+            let at_ns = network.soon(network.weather.packet_delay_ns);
+            let at_ns = network.in_turn(Flow::Packets(self.lid, header.source_qp), at_ns);
+            network.schedule(at_ns, Event::Packet(Packet { header: *header, payload }));
+        }
+        true
+    }
+
+    fn is_reachable(&mut self, lid: Lid) -> bool {
+        self.network.borrow().is_intact(self.lid, lid)
+    }
+}

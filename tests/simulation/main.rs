@@ -1,0 +1,18 @@
+//! The transport's core on a simulated fabric: seeded, strict, and with a virtual clock.
+
+mod harness;
+
+mod closing;
+mod connecting;
+mod costs;
+mod failures;
+mod flow_control;
+mod hostile;
+mod limits;
+mod pairing;
+mod parsers;
+mod rings;
+mod scale;
+mod seeds;
+mod signalling;
+mod transfers;
