@@ -41,7 +41,7 @@ on_beds!(two_ranks_pin_at_most_4_mib: adapter soft_roce);
 fn two_ranks_pin_at_most_4_mib(on: On) {
     let cases = Cases::new("count=640 ping_pong stream bursts largest=8192 sizes alltoall");
     for rank in cases.set("use_eager_rdma=1").summary(on).ranks {
-        assert!((1..=4 * MIB).contains(&rank.counter("pinned_bytes")), "{rank:?}");
+        assert!((1..=4 * MIB).contains(&rank.counter("peak_pinned_bytes")), "{rank:?}");
     }
 }
 
