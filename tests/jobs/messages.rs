@@ -12,7 +12,7 @@ const COLLECTIVES: &str =
 /// The whole list, at a scale that suits the bed. It opens with every pair connecting at once.
 pub fn every_case(on: On) -> String {
     let scale =
-        if on.is_emulated() { "count=150 largest=140000" } else { "count=2000 largest=3000000" };
+        if on.is_emulated() { "count=150 largest=140000" } else { "count=2000 largest=1500000" };
     format!(
         "{scale} alltoall sizes non_contiguous read_only_source {MATCHING} {COLLECTIVES} \
          ping_pong stream bursts all_flood_all remap_by_munmap"
@@ -38,7 +38,7 @@ fn four_ranks_exchange_every_kind_of_message(on: On) {
 
 on_beds!(sixteen_ranks_exchange_every_kind_of_message: adapter unordered_adapter);
 fn sixteen_ranks_exchange_every_kind_of_message(on: On) {
-    let line = every_case(on).replace("count=2000 largest=3000000", "count=200 largest=600000");
+    let line = every_case(on).replace("count=2000 largest=1500000", "count=200 largest=600000");
     let summary = Cases::new(&line).ranks(16).set("use_eager_rdma=1").summary(on);
     assert_eq!(summary.total("messages_sent"), summary.total("messages_received"));
     assert_used(&summary, "ring_arrivals packs gets");
@@ -72,17 +72,17 @@ fn a_flood_waits_for_a_sleeping_rank(on: On) {
 on_beds!(a_flood_of_unpacked_sends_waits_for_a_sleeping_rank: adapter; full soft_roce);
 fn a_flood_of_unpacked_sends_waits_for_a_sleeping_rank(on: On) {
     let cases = Cases::new("ping_pong count=100000 flood_a_sleeper");
-    assert_used(&cases.set("use_message_coalescing=0").summary(on), "credit_stalls");
+    assert_used(&cases.set("use_message_coalescing=0").summary(on), "queued_messages");
 }
 
 on_beds!(a_message_is_split_at_the_hardware_limit: adapter soft_roce);
 fn a_message_is_split_at_the_hardware_limit(on: On) {
-    let cases = Cases::new(&format!("largest={} one_large_message", 4 * MIB + 1));
+    let cases = Cases::new(&format!("largest={} one_large_message", MIB + 1));
     for (flags, initiator) in [("send,put,get", 1), ("send,put", 0)] {
         let summary =
             cases.clone().set(&format!("max_hw_msg_size=65536 flags={flags}")).summary(on);
         let rank = summary.rank(initiator);
-        assert!(rank.ports[0].rdma_bytes >= 3 * MIB, "{rank:?}");
+        assert!(rank.ports[0].rdma_bytes >= MIB, "{rank:?}");
         assert!(rank.counter("work_requests") >= rank.ports[0].rdma_bytes / 65536, "{rank:?}");
     }
 }

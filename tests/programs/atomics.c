@@ -65,17 +65,34 @@ CASE(fetch_and_add) { draw_tickets(true); }
 
 CASE(fetch_and_add_under_lock) { draw_tickets(false); }
 
-CASE(compare_and_swap) {
-    struct words words = create_words(true);
-    MPI_Win_lock_all(0, words.window);
+static void count_by_swapping(MPI_Win window) {
+    MPI_Win_lock_all(0, window);
     int64_t guess = 0;
     for (int increments = 0; increments < job.count;) {
-        int64_t before = compare_and_swap(guess, guess + 1, OWNER, words.window);
+        int64_t before = compare_and_swap(guess, guess + 1, OWNER, window);
         if (before == guess) increments++;
         guess = before == guess ? guess + 1 : before;
     }
-    MPI_Win_unlock_all(words.window);
+    MPI_Win_unlock_all(window);
+}
+
+CASE(compare_and_swap) {
+    struct words words = create_words(true);
+    count_by_swapping(words.window);
     verify_totals_and_free(words, 1);
+}
+
+/* Ranks of one host map each other's part of such a window, and Open MPI then passes no key. */
+CASE(compare_and_swap_in_allocated_window) {
+    int64_t *word;
+    MPI_Win window;
+    MPI_Win_allocate(sizeof *word, sizeof *word, MPI_INFO_NULL, WORLD, &word, &window);
+    *word = 0;
+    MPI_Barrier(WORLD);
+    count_by_swapping(window);
+    MPI_Barrier(WORLD);
+    CHECK_EQUAL(*word, job.rank == OWNER ? job.size * job.count : 0);
+    MPI_Win_free(&window);
 }
 
 CASE(accumulate) {

@@ -2,6 +2,8 @@
 # mpirun's stand-in for ssh on one host. Two daemons make Open MPI believe in two nodes, once
 # each has a session directory of its own.
 export TMPDIR="$TMPDIR/$1"
+# Shared-memory files are named for the host, so the two would collide in /dev/shm.
+export OMPI_MCA_osc_rdma_backing_directory="$TMPDIR" OMPI_MCA_btl_vader_backing_directory="$TMPDIR"
 shift
 mkdir -p "$TMPDIR"
 exec sh -c "$*"
