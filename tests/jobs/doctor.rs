@@ -99,17 +99,17 @@ fn a_port_that_is_down_or_has_no_address_gets_its_own_reason_and_remedy() {
     let _turn = take_turn();
     let bed = On::SoftRoce.bed();
     let commands = [doctor(""), doctor("--mca btl_verbs_if_exclude net0")];
-    let add = "for name in down bare; do ip link add $name type dummy; done; ip link set bare up
-        for name in down bare; do rdma link add rxe_$name type rxe netdev $name; done";
+    let add = "for name in dead bare; do ip link add $name type dummy; done; ip link set bare up
+        for name in dead bare; do rdma link add rxe_$name type rxe netdev $name; done";
     bed.shell(Host::First, add).unwrap();
     let [with_a_good_port, without] = commands.map(|command| examine(On::SoftRoce, command));
-    let remove = "for name in down bare; do rdma link delete rxe_$name; ip link delete $name; done";
+    let remove = "for name in dead bare; do rdma link delete rxe_$name; ip link delete $name; done";
     bed.shell(Host::First, remove).unwrap();
 
     with_a_good_port.passes().finds("ok", "rxe0:1", &["usable", "RoCE on net0", "198.18.0.1"]);
     without.finds("problem", "rxe0:1", &["btl_verbs_if_exclude"]);
     for (verdict, status) in [(with_a_good_port, "unused"), (without, "problem")] {
-        verdict.finds(status, "rxe_down:1", &["link is down", "cable"]);
+        verdict.finds(status, "rxe_dead:1", &["link is down", "cable"]);
         verdict.finds(status, "rxe_bare:1", &["no IP address", "Give the port"]);
     }
 }

@@ -3,6 +3,7 @@
 //! The wide matrix of settings runs on the software adapter, and a share of it in guests, where
 //! everything is a thousand times slower. Ignored tests are the rest: `make test-full` runs them.
 
+mod adoption;
 mod bursts;
 mod check;
 mod costs;

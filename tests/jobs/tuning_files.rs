@@ -53,5 +53,5 @@ fn the_large_job_file_works_on_both_series() {
 fn the_low_memory_file_pins_under_half_a_mebibyte() {
     let summary = tuned(&HOST_MPI, "low-memory.conf", On::TwoNodeAdapter);
     assert_unused(&summary, "registrations ring_writes");
-    assert!(summary.rank(0).counter("pinned_bytes") < MIB / 2, "{summary:?}");
+    assert!(summary.rank(0).counter("peak_pinned_bytes") < MIB / 2, "{summary:?}");
 }

@@ -1,0 +1,60 @@
+//! What an administrator meets in real jobs: openib's settings, typing slips and a stall.
+
+use std::fs;
+use std::time::Duration;
+
+use bed::{Job, OpenMpi};
+
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, take_turn};
+
+fn both_series() -> [&'static OpenMpi; 2] {
+    [&HOST_MPI, &DEBIAN_13_MPI]
+}
+
+#[test]
+fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
+    for mpi in both_series() {
+        let old = Cases::under(mpi, "ping_pong").with(|job| job.mca("btl_openib_ib_mtu", 3));
+        assert_eq!(old.summary(On::Adapter).rank(0).ports[0].mtu_bytes, 1024);
+
+        let home = On::Adapter.bed().fresh_directory().unwrap();
+        fs::create_dir(home.join(".openmpi")).unwrap();
+        fs::write(home.join(".openmpi/mca-params.conf"), "btl_verbs_mtu = \"2k\" # new\r\n")
+            .unwrap();
+        let both = old.with(|job| job.env("HOME", &home));
+        assert_eq!(both.summary(On::Adapter).rank(0).ports[0].mtu_bytes, 2048);
+    }
+}
+
+#[test]
+fn a_misspelt_name_and_an_absent_device_each_get_one_warning() {
+    for mpi in both_series() {
+        let file = On::Adapter.bed().fresh_directory().unwrap().join("tune");
+        fs::write(&file, "--mca btl_verbs_eager_limt 64k\n").unwrap();
+        let cases = Cases::under(mpi, "ping_pong").set("sumary=1");
+        let job = cases.job.clone().verbs("if_include", "soft0:1, mlx5_7");
+        let job = job.mpirun_args(["--tune".as_ref(), file.as_os_str()]);
+        let output = cases.verify(On::Adapter.run(&job));
+        for word in ["is btl_verbs_eager_limit", "is btl_verbs_summary", "mlx5_7"] {
+            assert_eq!(output.stderr.matches(word).count(), 1, "{word}: {output}");
+        }
+    }
+}
+
+#[test]
+fn a_deadlocked_job_says_what_each_rank_has_pending() {
+    const DEADLOCK: &str = "#include <mpi.h>
+        int main(void) {
+            MPI_Init(0, 0);
+            MPI_Barrier(MPI_COMM_WORLD);
+            return MPI_Recv(0, 0, MPI_INT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        }";
+    let _turn = take_turn();
+    let source = On::Adapter.bed().fresh_directory().unwrap().join("deadlock.c");
+    fs::write(&source, DEADLOCK).unwrap();
+    let job = Job::new(&HOST_MPI, HOST_MPI.compile(&[source]).unwrap()).verbs("stall_report", 0.2);
+    let running = job.time_limit(Duration::from_secs(30)).start(On::Adapter.bed()).unwrap();
+    for text in ["stalled: ", "rank 0: 0 messages queued", "rank 1: 0 messages queued", "credits"] {
+        running.wait_for(text).unwrap();
+    }
+}
