@@ -110,7 +110,7 @@ impl Lineup {
             Verbs | VerbsAgain => verbs.into(),
             VerbsUnpacked => [&verbs[..], &[("btl_verbs_use_message_coalescing", "0")]].concat(),
             Openib => self.openib_settings(place, kind),
-            Ucx => ucx_settings(place, kind),
+            Ucx => ucx_settings(place),
             Libfabric => libfabric_settings(),
         };
         // What the user has chosen for the hardware wins.
@@ -120,7 +120,7 @@ impl Lineup {
         settings
     }
 
-    fn openib_settings(&self, place: &Place, _kind: Kind) -> Vec<Setting> {
+    fn openib_settings(&self, place: &Place, kind: Kind) -> Vec<Setting> {
         let mut settings = vec![
             ("pml", "ob1"),
             ("btl", "self,openib"),
@@ -135,6 +135,9 @@ impl Lineup {
         if *place == Place::SoftRoce {
             // 4096 bytes. A device that it does not know gets 1024.
             settings.push(("btl_openib_mtu", "5"));
+        } else if matches!(kind, Kind::Rate | Kind::Bandwidth) {
+            // Its eager ring then holds a whole window, instead of 16 messages.
+            settings.push(("btl_openib_eager_rdma_num", "128"));
         }
         settings
     }
@@ -142,7 +145,7 @@ impl Lineup {
 
 pub type Setting = (&'static str, &'static str);
 
-fn ucx_settings(place: &Place, _kind: Kind) -> Vec<Setting> {
+fn ucx_settings(place: &Place) -> Vec<Setting> {
     // On hardware `ib` lets it take its mlx5 transports, which bypass libibverbs.
     let is_hardware = matches!(place, Place::Hosts(_));
     let mut settings = vec![
@@ -156,6 +159,10 @@ fn ucx_settings(place: &Place, _kind: Kind) -> Vec<Setting> {
     if *place == Place::SoftRoce {
         // With its check of the GID on, its wire-up times out there.
         settings.extend([("UCX_IB_GID_INDEX", "1"), ("UCX_UD_VERBS_ETH_DGID_CHECK", "n")]);
+    }
+    if *place == Place::Adapter {
+        // Left to itself it sends 64 KiB in eager pieces there, which takes twice as long.
+        settings.push(("UCX_RNDV_THRESH", "16k"));
     }
     settings
 }
