@@ -46,7 +46,7 @@ pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32, has_
     module.btl_dump = Some(dump);
     describe_limits(&mut module, settings, plan);
     if has_cache {
-        describe_one_sided(&mut module, settings);
+        describe_one_sided(&mut module, settings, plan);
     }
     // SAFETY: Open MPI has no module of ours at this point, and nothing else touches it.
     unsafe { pointer().write(module) };
@@ -67,8 +67,10 @@ fn describe_limits(module: &mut Module, settings: &ModuleSettings, plan: &Plan) 
     (module.btl_put_limit, module.btl_get_limit) = (limit, limit);
 }
 
-fn describe_one_sided(module: &mut Module, settings: &ModuleSettings) {
-    if settings.put {
+fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Plan) {
+    // Without get, ob1 commits a receiver to puts before it registers for them, and waits for ever
+    // if that fails. So under a memlock limit it had better copy.
+    if settings.put && (settings.get || plan.config.memlock_bytes.is_none()) {
         module.btl_flags |= sys::MCA_BTL_FLAGS_PUT | sys::GLUE_FLAG_REMOTE_COMPLETION;
         module.btl_put = Some(one_sided::put_or_get::<true>);
     }

@@ -2,6 +2,7 @@
 //! ob1 never retries one.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
 
 use super::sys::{self, Endpoint, Module, RawHandle, peer_of};
 use super::{cache, guard, state};
@@ -19,6 +20,8 @@ pub struct Callback {
     local_handle: *mut RawHandle,
     context: *mut c_void,
     data: *mut c_void,
+    /// A registration made for this transfer alone.
+    borrowed: Option<NonNull<RawHandle>>,
 }
 
 // SAFETY: the pointers are only handed back to Open MPI, by a thread that is inside it.
@@ -26,7 +29,11 @@ unsafe impl Send for Callback {}
 
 impl Callback {
     pub fn call(self, module: *mut Module, status: c_int) {
-        let Self { function, endpoint, local, local_handle, context, data } = self;
+        let Self { function, endpoint, local, local_handle, context, data, borrowed } = self;
+        if let Some(handle) = borrowed {
+            // SAFETY: it came from `register_mem`, and the transfer is over.
+            unsafe { cache::deregister_mem(module, handle.as_ptr()) };
+        }
         if let Some(function) = function {
             // SAFETY: these are the arguments that came with the function.
             unsafe { function(module, endpoint, local, local_handle, context, data, status) };
@@ -38,16 +45,24 @@ impl Callback {
     /// As the BTL interface promises: the local range stays valid and registered under its handle
     /// until the callback, and `remote_handle` points to a copy of a peer's handle.
     unsafe fn start(
-        self,
+        mut self,
         action: Action,
         remote_address: u64,
-        remote_handle: *mut RawHandle,
+        mut remote_handle: *mut RawHandle,
     ) -> c_int {
         guard(|| {
             let bytes = match action {
                 Action::Put { bytes } | Action::Get { bytes } => bytes,
                 Action::Atomic(_) => size_of::<u64>(),
             };
+            let mut peer = peer_of(self.endpoint);
+            if remote_handle.is_null() && matches!(action, Action::Atomic(_)) {
+                let Some(handle) = register_own_word(remote_address) else {
+                    return sys::OPAL_ERR_NOT_SUPPORTED;
+                };
+                (self.borrowed, remote_handle) = (Some(handle), handle.as_ptr());
+                peer = state::lock().transport.own_peer();
+            }
             // SAFETY: by the caller's promise.
             let (memory, remote_keys) = unsafe {
                 let local_keys = cache::local_keys(self.local_handle);
@@ -56,12 +71,24 @@ impl Callback {
                     cache::remote_keys(remote_handle),
                 )
             };
-            let peer = peer_of(self.endpoint);
             let transfer = Transfer { action, memory, remote_address, remote_keys };
             state::lock().acquainted_with(peer).transport.transfer(peer, transfer, self);
             sys::OPAL_SUCCESS
         })
     }
+}
+
+/// On one node, Open MPI 4.1 asks for an atomic with no handle when the window is mapped into this
+/// process, and the address is then ours. Other ranks may reach the same word through the device
+/// without a lock, so it must go that way too.
+#[cold]
+fn register_own_word(address: u64) -> Option<NonNull<RawHandle>> {
+    let word = ptr::with_exposed_provenance_mut(address as usize);
+    let (bytes, rights) = (size_of::<u64>(), sys::MCA_RCACHE_ACCESS_ANY);
+    // SAFETY: the word is in a window, which allows all of these rights.
+    NonNull::new(unsafe {
+        cache::register_mem(ptr::null_mut(), ptr::null_mut(), word, bytes, rights)
+    })
 }
 
 /// Put and get have one signature, and so one body.
@@ -80,7 +107,8 @@ pub unsafe extern "C" fn put_or_get<const IS_PUT: bool>(
     data: *mut c_void,
 ) -> c_int {
     let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
-    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }
@@ -108,7 +136,8 @@ pub unsafe extern "C" fn fetch_and_op(
     if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
-    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe {
         callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
@@ -134,7 +163,8 @@ pub unsafe extern "C" fn compare_and_swap(
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
     let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
-    let callback = Callback { function, endpoint, local, local_handle, context, data };
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }

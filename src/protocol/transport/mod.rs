@@ -36,7 +36,7 @@ pub use self::transfer::{Action, Transfer};
 use self::{dial::Dialer, eager::Rings, serve::Helper, transfer::Unfinished};
 use super::batch::{Batch, Client};
 use super::budget::Plan;
-use super::card::{Card, Name};
+use super::card::{Card, Name, Port, atomic_port};
 use super::config::Config;
 use super::counters::Counters;
 use super::fabric::{Channel, Fabric};
@@ -93,11 +93,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub fn new(fabric: F, config: &Config, name: Name, token: u64) -> Result<Self, Fault> {
         let capabilities = fabric.rails();
         let plan = Plan::fit(config, capabilities)?;
+        let ports: Vec<Port> = capabilities.iter().map(|rail| rail.port).collect();
         let card = Card {
             token,
-            software_atomics: config.software_atomics || !capabilities[0].atomics,
+            software_atomics: config.software_atomics || !capabilities[atomic_port(&ports)].atomics,
             queue_bytes: config.queues.iter().map(|queue| queue.message_bytes as u32).collect(),
-            ports: capabilities.iter().map(|rail| rail.port).collect(),
+            ports,
         };
         let rails: Vec<Rail<F>> = capabilities.iter().map(|rail| Rail::new(rail, &plan)).collect();
         let inline_bytes = rails.iter().map(|rail| rail.inline_bytes).max().unwrap_or(0);
@@ -152,6 +153,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         Ok(peer)
     }
 
+    /// This process, which reaches itself as it does any other.
+    pub fn own_peer(&mut self) -> PeerId {
+        self.peers.find_or_add(self.name)
+    }
+
     /// From now on, losing the peer is no error. Accepted sends still go.
     pub fn release_peer(&mut self, peer: PeerId) {
         self.peers[peer].is_released = true;
@@ -200,7 +206,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             .collect();
         let atomic_route = routes.iter().position(|route| {
             card.software_atomics
-                || (route.port.device == card.ports[0].device
+                || (route.port.device == card.ports[atomic_port(&card.ports)].device
                     && self.fabric.rails()[route.rail].atomics)
         });
         let (token, software_atomics) = (card.token, card.software_atomics);
