@@ -52,6 +52,20 @@ fn ranks_that_stay_say_nothing_of_one_that_has_finalized() {
 }
 
 #[test]
+fn a_lost_hang_up_on_an_idle_transfer_lane_is_no_failure() {
+    let setup = small(Kind::InfiniBand, 2).config(|config| config.software_atomics = true);
+    let mut world = World::new(&setup);
+    world.plan(1, [Step::Add { to: 0 }]);
+    world.settle();
+    world.network.borrow_mut().weather.datagram_loss_percent = 100;
+    world.plan(1, [Step::Close]);
+    world.run_until(|world| !world.ranks[1].is_running());
+    world.assert_whole();
+    assert_eq!((world.ranks[0].failures.len(), world.queue_pairs(0).len()), (0, 0));
+    world.finish();
+}
+
+#[test]
 fn accepted_sends_arrive_though_the_sender_finalizes_at_once() {
     for (seed, kind) in (0..150).zip(Kind::ALL.into_iter().cycle()) {
         let random = &mut Random::new(seed);

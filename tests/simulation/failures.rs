@@ -90,6 +90,21 @@ fn a_computing_peer_is_never_taken_for_dead_even_with_its_queues_full() {
 }
 
 #[test]
+fn a_live_peer_is_not_taken_for_dead_while_dead_ones_hold_every_slot() {
+    let mut world = World::new(&small(Kind::Iwarp, 5).config(|config| config.send_slots = 4));
+    world.plan(0, (1..4).map(|to| Step::Get { to, bytes: 8 }));
+    world.connect(0, 4);
+    for to in 1..4 {
+        world.cut_off(to);
+        world.kill(to);
+        world.plan(0, [Step::Get { to, bytes: 8 }; 2]);
+    }
+    world.run();
+    assert_eq!([1, 2, 3, 4].map(|peer| world.ranks[0].has_lost(peer)), [true, true, true, false]);
+    world.finish();
+}
+
+#[test]
 fn brief_loss_is_survived() {
     for (events, kind) in (0..60).zip(Kind::ALL.into_iter().cycle()) {
         let mut world = World::new(&small(kind, 2));
@@ -145,6 +160,20 @@ fn a_lost_device_fails_each_peer_once_with_its_cause() {
     let faults: Vec<_> = world.ranks[0].failures.iter().map(|failure| &failure.fault).collect();
     assert_eq!(faults, [&fault; 3]);
     world.finish();
+}
+
+#[test]
+fn a_peer_that_dies_under_a_transfer_is_reported_though_it_has_no_message_lane() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2));
+        world.plan(0, [Step::Add { to: 1 }]);
+        world.settle();
+        world.cut_off(1);
+        world.plan(0, [Step::Add { to: 1 }, Step::Put { to: 1, bytes: 9000 }]);
+        world.run();
+        assert_eq!(world.ranks[0].failures.len(), 1);
+        world.finish();
+    }
 }
 
 #[test]

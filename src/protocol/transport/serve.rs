@@ -172,7 +172,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 (lane.is_probing, lane.waited) = (true, Duration::ZERO);
                 self.counters.probes += 1;
                 self.add_chore(id, Chore::Read(Purpose::Probe));
-            } else if self.rails[lane.rail].is_iwarp {
+            } else if self.rails[lane.rail].is_iwarp && lane.sends.in_flight() > lane.sends.tail() {
+                // With no completion owed, the probe is only waiting for a slot that others hold.
                 lane.waited += interval;
                 if lane.waited >= self.plan.config.connect_timeout {
                     self.suspect(id, Fault::Silent);

@@ -161,7 +161,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let Some(lane) = self.lanes.live(id) else { return };
         let (peer, role, state) = (lane.peer, lane.role, lane.state);
         let fault = lane.fault.clone().expect("a suspect has a fault");
-        let is_orderly = matches!(fault, Fault::Disconnected | Fault::Completion(Status::Flushed));
+        // When a hang-up is lost, a later flush finds nobody there.
+        let is_orderly = matches!(
+            fault,
+            Fault::Disconnected | Fault::Completion(Status::Flushed | Status::RetriesExceeded)
+        );
         let link = self.peers.link(peer).expect("a live lane has a link");
         let lane = &self.lanes[id];
         let is_idle = lane.awaited.is_empty()
