@@ -257,7 +257,7 @@ impl Report<'_> {
     }
 }
 
-/// Such as "0.77× UCX's time: faster".
+/// Such as "0.77× UCX's time, ahead".
 fn verdict(row: &Row) -> Option<String> {
     let (peer, speedup) = row.speedup_over_best_peer()?;
     let ratio = row.ratio_to(peer)?;
@@ -267,6 +267,8 @@ fn verdict(row: &Row) -> Option<String> {
         1.005.. => "ahead",
         _ => "level",
     };
+    let is_steady = row.figure(peer)?.is_steady && row.figure(Contender::Verbs)?.is_steady;
+    let side = if is_steady { side } else { "not comparable †" };
     Some(format!("{ratio:.2}× {}'s {quantity}, {side}", peer.name()))
 }
 
