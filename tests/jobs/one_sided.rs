@@ -3,7 +3,7 @@
 use crate::exits::methods;
 use crate::stage::{Cases, On, assert_unused, assert_used, on_beds};
 
-pub const WINDOWS: &str = "created_window allocated_window dynamic_window strided_window_access";
+pub const WINDOWS: &str = "created_window allocated_window strided_window_access";
 pub const ATOMICS: &str = "fetch_and_add fetch_and_add_under_lock compare_and_swap accumulate \
     exclusive_lock other_operations compare_and_swap_in_allocated_window";
 
@@ -11,14 +11,20 @@ pub fn scale(on: On) -> &'static str {
     if on.is_emulated() { "count=10 largest=40000" } else { "count=300 largest=1000000" }
 }
 
+fn spans_hosts(on: On) -> bool {
+    matches!(on, On::TwoGuests | On::TwoNodeAdapter)
+}
+
 fn ranks(on: On) -> usize {
-    if matches!(on, On::TwoGuests | On::TwoNodeAdapter) { 4 } else { 3 }
+    if spans_hosts(on) { 4 } else { 3 }
 }
 
 on_beds!(every_window_works_in_every_mode: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
 fn every_window_works_in_every_mode(on: On) {
-    let shared = if ranks(on) == 3 { "shared_window" } else { "" };
-    let cases = Cases::new(&format!("{} {WINDOWS} {shared}", scale(on)));
+    // Between hosts, Open MPI before 4.1.5 deadlocks on a dynamic window over any BTL: osc/rdma takes
+    // the lock on its regions twice. The tests of 5.0 have that case.
+    let on_one_host = if spans_hosts(on) { "" } else { "shared_window dynamic_window" };
+    let cases = Cases::new(&format!("{} {WINDOWS} {on_one_host}", scale(on)));
     assert_used(&cases.ranks(ranks(on)).summary(on), "puts gets");
 }
 

@@ -17,7 +17,7 @@ fn open_mpi_5_carries_messages(on: On) {
 
 on_beds!(open_mpi_5_carries_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
 fn open_mpi_5_carries_windows_and_atomics(on: On) {
-    let cases = on_5(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on)));
+    let cases = on_5(&format!("{} {WINDOWS} dynamic_window {ATOMICS} target_computes", scale(on)));
     assert_used(&cases.ranks(3).summary(on), "puts gets device_atomics");
 }
 
