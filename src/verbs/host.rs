@@ -134,12 +134,32 @@ pub fn memlock_limit_bytes() -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let is_unlimited = limit.rlim_cur == libc::RLIM_INFINITY
+        || is_exempt_from_memlock(&read("/proc/self/status"), &read("/proc/self/uid_map"));
+    (!is_unlimited).then_some(limit.rlim_cur as usize)
+}
+
+/// The kernel waives the limit for CAP_IPC_LOCK, but not for a user namespace's copy of it.
+fn is_exempt_from_memlock(status: &str, uid_map: &str) -> bool {
+    const CAP_IPC_LOCK: u32 = 14;
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let effective = effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    effective.is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1)
+        && uid_map.split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_hosts_own_capability_waives_memlock() {
+        let (host, namespace) = ("   0   0 4294967295\n", "   0   1000   1\n");
+        assert!(is_exempt_from_memlock("CapPrm:\t0\nCapEff:\t0000000000004000\n", host));
+        assert!(!is_exempt_from_memlock("CapEff:\t00000000a80425fb\n", host));
+        assert!(!is_exempt_from_memlock("CapEff:\t000001ffffffffff\n", namespace));
+    }
 
     #[test]
     fn a_cpu_mask_is_read_from_its_low_end() {
