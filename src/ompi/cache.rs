@@ -11,8 +11,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use static_assertions::{const_assert, const_assert_eq};
 
+use super::refusals::{self, Request};
 use super::sys::{self, Endpoint, Module, RawHandle};
-use super::{guard, report};
+use super::{guard, progress, report, state};
 use crate::protocol::counters::Counters;
 use crate::protocol::fabric::MAX_RAILS;
 use crate::protocol::fault::DeviceError;
@@ -102,17 +103,38 @@ pub unsafe extern "C" fn register_mem(
 ) -> *mut RawHandle {
     guard(|| {
         let access = flags & sys::MCA_RCACHE_ACCESS_ANY;
-        let (cache, bypass) = (CACHE.load(Acquire), HOOKS_ARE_SPENT.load(Relaxed));
-        // SAFETY: this entry point is offered only when there is a cache.
-        let tail = unsafe { sys::glue_cache_register(cache, base, bytes, access as c_int, bypass) };
-        if tail.is_null() {
-            FAILURES.fetch_add(1, Relaxed);
-            if access == sys::MCA_RCACHE_ACCESS_ANY {
-                report::window_refused(bytes, PINNED_BYTES.load(Relaxed), memlock_limit_bytes());
-            }
+        let request = Request { address: base.addr(), bytes, access };
+        if refusals::is_piece_of_refused_receive(request) {
+            return ptr::null_mut();
         }
-        tail.cast()
+        let (cache, bypass) = (CACHE.load(Acquire), HOOKS_ARE_SPENT.load(Relaxed));
+        loop {
+            // SAFETY: this entry point is offered only when there is a cache.
+            let tail =
+                unsafe { sys::glue_cache_register(cache, base, bytes, access as c_int, bypass) };
+            if !tail.is_null() {
+                refusals::note_grant();
+                return tail.cast();
+            }
+            refuse(request);
+            if !request.must_wait() {
+                return ptr::null_mut();
+            }
+            // osc/rdma does the same here for a put, so it is ready for the callbacks.
+            progress::progress();
+        }
     })
+}
+
+#[cold]
+fn refuse(request: Request) {
+    FAILURES.fetch_add(1, Relaxed);
+    if request.access == sys::MCA_RCACHE_ACCESS_ANY {
+        report::window_refused(request.bytes, PINNED_BYTES.load(Relaxed), memlock_limit_bytes());
+    }
+    if refusals::note_refusal(request, || state::lock().transport.has_unfinished_transfers()) {
+        report::transfer_refused(request.bytes, memlock_limit_bytes());
+    }
 }
 
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, handle: *mut RawHandle) -> c_int {
@@ -144,11 +166,14 @@ pub unsafe extern "C" fn pin(
         // A window has no fallback, so it may take whatever the kernel gives, and does not count.
         let pinned_bytes = if rights.remote_atomic { 0 } else { pinned_bytes };
         let limit_bytes = LIMIT_BYTES.load(Relaxed);
-        if pinned_bytes > limit_bytes {
+        // One piece of a put or get may overdraw, since messages can hold the rest for ever.
+        let needed_bytes = if refusals::is_local(access as u32) { 0 } else { pinned_bytes };
+        let Some(most_before) = limit_bytes.checked_sub(needed_bytes) else {
             return sys::OPAL_ERROR;
-        }
-        let claim =
-            |before: usize| before.checked_add(pinned_bytes).filter(|&sum| sum <= limit_bytes);
+        };
+        let claim = |before: usize| {
+            before.checked_add(pinned_bytes).filter(|_| pinned_bytes == 0 || before <= most_before)
+        };
         if PINNED_BYTES.fetch_update(Relaxed, Relaxed, claim).is_err() {
             return sys::OPAL_ERR_OUT_OF_RESOURCE;
         }

@@ -14,6 +14,7 @@ mod one_sided;
 mod parameters;
 mod procs;
 mod progress;
+mod refusals;
 mod report;
 mod send;
 mod start;

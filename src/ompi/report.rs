@@ -77,9 +77,13 @@ pub fn error(text: &str) {
     print([format!("error: {text}")]);
 }
 
-/// Ends the process, and so the job. Exit handlers are skipped, since they may call MPI.
 pub fn die(text: &str) -> ! {
     error(text);
+    exit()
+}
+
+/// Ends the process, and so the job. Exit handlers are skipped, since they may call MPI.
+fn exit() -> ! {
     // SAFETY: neither call has preconditions.
     unsafe {
         libc::fflush(std::ptr::null_mut());
@@ -126,17 +130,37 @@ pub fn failure(failure: &Failure, ours: &Card) -> String {
     )
 }
 
+/// A shortage of locked memory is explained once, however many refusals it causes.
+static SHORTAGE: Once = Once::new();
+
 /// osc/rdma fails the window without saying why.
 pub fn window_refused(bytes: usize, cached_bytes: usize, limit_bytes: Option<usize>) {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        let limit = limit_bytes.map_or("none".into(), |bytes| format!("{bytes} bytes"));
+    SHORTAGE.call_once(|| {
         error(&format!(
             "{} cannot register {bytes} bytes for a window, with {cached_bytes} in use by other \
-             transfers. The locked-memory limit is {limit}; `ulimit -l` raises it.",
-            who(own_process().name)
+             transfers. {}",
+            who(own_process().name),
+            memlock_advice(limit_bytes),
         ));
     });
+}
+
+pub fn transfer_refused(bytes: usize, limit_bytes: Option<usize>) -> ! {
+    SHORTAGE.call_once(|| {
+        error(&format!(
+            "{} cannot register {bytes} bytes for a put or get: its windows may have left too \
+             little locked memory, or the buffer is of a kind that cannot be pinned. {}",
+            who(own_process().name),
+            memlock_advice(limit_bytes),
+        ));
+    });
+    exit()
+}
+
+fn memlock_advice(limit_bytes: Option<usize>) -> String {
+    limit_bytes.map_or("Locked memory is not limited.".into(), |bytes| {
+        format!("The locked-memory limit is {bytes} bytes; `ulimit -l` raises it.")
+    })
 }
 
 pub fn stall(period: Duration, state: &[String]) {

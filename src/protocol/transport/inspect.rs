@@ -16,6 +16,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.rails[rail].transferred_bytes
     }
 
+    pub fn has_unfinished_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
     /// Grows with every progress call.
     pub fn progress_calls(&self) -> u64 {
         self.epoch
