@@ -4,6 +4,9 @@
 export TMPDIR="$TMPDIR/$1"
 # Shared-memory files are named for the host, so the two would collide in /dev/shm.
 export OMPI_MCA_osc_rdma_backing_directory="$TMPDIR" OMPI_MCA_btl_vader_backing_directory="$TMPDIR"
+name=node-${1##*.}
 shift
 mkdir -p "$TMPDIR"
+# Open MPI 5 miscounts a node's ranks if two nodes share a name, and its collectives then hang.
+[ -z "${PRTE_MCA_plm_ssh_agent-}" ] || exec unshare --uts sh -c "hostname $name; $*"
 exec sh -c "$*"
