@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use device_model::{self as model, CqId, Lid, Memory, QpAttributes, QpId, QpState, Sge, SrqId};
+use device_model::{self as model, Memory, QpAttributes, QpId, QpState, Sge};
 use mca_btl_verbs::protocol::card::Port;
 use mca_btl_verbs::protocol::fabric::{
     Access, Atomic, Buffer, Capabilities, Channel, Completion, Data, Fabric, HandshakeBytes,
@@ -11,126 +11,15 @@ use mca_btl_verbs::protocol::fabric::{
 use mca_btl_verbs::protocol::fault::{DeviceError, Status};
 
 use super::Kind;
-use super::connect::{Caller, Connection, End, Message};
+use super::connect::{Caller, Message};
 use super::heap::Scope;
 use super::host::{Host, Loans, Rail, refusal};
 use super::memory::{Area, Lease, Piece};
 use super::network::Actor;
+use super::queues::{Handshake, Queue, QueueId, QueuePair};
 
 const LIST_LENGTH: usize = 16;
 const COMPLETIONS_PER_POLL: usize = 16;
-
-/// A queue on a device, destroyed with the last queue pair that uses it.
-pub struct Queue {
-    host: Rc<Host>,
-    rail: usize,
-    id: QueueId,
-}
-
-enum QueueId {
-    Completions(CqId),
-    Receives(SrqId),
-}
-
-impl Queue {
-    fn new(host: &Rc<Host>, rail: usize, id: QueueId) -> Rc<Self> {
-        host.rail(rail).queues += 1;
-        Rc::new(Self { host: Rc::clone(host), rail, id })
-    }
-
-    fn cq(&self) -> CqId {
-        let QueueId::Completions(id) = self.id else { unreachable!("it takes completions") };
-        id
-    }
-
-    fn srq(&self) -> SrqId {
-        let QueueId::Receives(id) = self.id else { unreachable!("it takes receives") };
-        id
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        let rail = &mut *self.host.rail(self.rail);
-        rail.queues -= 1;
-        _ = match self.id {
-            QueueId::Completions(id) => rail.device.destroy_cq(id),
-            QueueId::Receives(id) => {
-                rail.shared_receives.retain(|_, (queue, _)| *queue != id);
-                rail.device.destroy_srq(id)
-            }
-        };
-    }
-}
-
-pub struct QueuePair {
-    host: Rc<Host>,
-    rail: usize,
-    id: QpId,
-    tag: u32,
-    handshake: Option<(Lid, Handshake)>,
-    _queues: Vec<Rc<Queue>>,
-}
-
-#[derive(Clone, Copy)]
-enum Handshake {
-    /// The last step that was sent.
-    Datagrams(HandshakeBytes),
-    Managed(End),
-}
-
-impl QueuePair {
-    fn send_step(&mut self, to: Lid, step: &HandshakeBytes) {
-        self.handshake = Some((to, Handshake::Datagrams(*step)));
-        self.host.send_datagram(self.rail, to, step);
-    }
-
-    fn open_end(&mut self, to: Lid, end: End, message: Message) {
-        self.handshake = Some((to, Handshake::Managed(end)));
-        let connection = Connection { tag: self.tag, queue_pair: self.id, is_joined: !end.1 };
-        self.host.connections.borrow_mut().insert(end, connection);
-        self.host.tell(self.rail, to, end, message);
-    }
-
-    /// A send that finds a per-peer queue empty fails at once, so that the test does.
-    fn connect(&self, to: Lid, terms: &Terms, passive: bool) {
-        let rail = &mut *self.host.rail(self.rail);
-        let remote_qp = QpId(terms.remote_number);
-        let may_wait = self.host.network.borrow().sharers.contains(&(to, remote_qp));
-        assert!(terms.mtu_bytes <= rail.setup.mtu_bytes.into(), "the MTU is more than the port's");
-        let attributes = QpAttributes {
-            remote_lid: to,
-            remote_qp,
-            mtu_bytes: terms.mtu_bytes as u16,
-            send_psn: terms.local_psn,
-            receive_psn: terms.remote_psn,
-            max_reads: terms.read_depth,
-            max_remote_reads: terms.read_depth,
-            rnr_retry: if may_wait { model::RNR_RETRY_FOREVER } else { 0 },
-            // iWARP leaves a silent peer to TCP, which waits longer than any test.
-            timeout: if rail.setup.kind == Kind::Iwarp { 0 } else { 14 },
-            passive,
-            ..QpAttributes::default()
-        };
-        // On iWARP the other end may have closed the connection already.
-        if rail.device.qp_state(self.id) != Some(QpState::Error) {
-            rail.device.connect_qp(self.id, &attributes).unwrap();
-        }
-    }
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        let _scope = Scope::simulator();
-        if let Some((to, Handshake::Managed(end))) = self.handshake {
-            self.host.disconnect(self.rail, to, end);
-        }
-        let rail = &mut *self.host.rail(self.rail);
-        _ = rail.device.destroy_qp(self.id);
-        rail.queue_pairs.remove(&self.id);
-        self.host.network.borrow_mut().sharers.remove(&(rail.lid, self.id));
-    }
-}
 
 /// A request that has not been submitted.
 struct Listed {

@@ -1,8 +1,8 @@
 //! The simulator: real transports on modelled devices, in one thread, on a virtual clock.
 //!
 //! A [`World`] is a pure function of its [`Setup`]. From the bottom up: `network` carries packets
-//! and keeps time; `host`, `memory`, `fabric` and `connect` put the `Fabric` on the device model;
-//! `application` uses a transport as ob1 does; `ledger` checks what comes out.
+//! and keeps time; `host`, `memory`, `queues`, `connect` and `fabric` put the `Fabric` on the
+//! device model; `application` uses a transport as ob1 does; `ledger` checks what comes out.
 
 mod application;
 mod connect;
@@ -12,6 +12,7 @@ mod host;
 mod ledger;
 mod memory;
 mod network;
+mod queues;
 mod random;
 pub mod scenario;
 mod setup;
