@@ -163,6 +163,23 @@ fn memlock_advice(limit_bytes: Option<usize>) -> String {
     })
 }
 
+/// Without a fence before it, finalize can meet a peer that is computing and takes nothing.
+pub fn left_unsent(peers: &[Name], timeout: Duration) {
+    if let [first, others @ ..] = peers {
+        let own = own_process();
+        let others =
+            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        print([format!(
+            "warning: rank {} on {} finalized after waiting {} s for rank {}{others} to take its last \
+             messages, which may be lost. btl_verbs_close_timeout sets the wait.",
+            own.name.rank,
+            own.host,
+            timeout.as_secs_f64(),
+            first.rank
+        )]);
+    }
+}
+
 pub fn stall(period: Duration, state: &[String]) {
     let headline = format!("stalled: no RDMA traffic for {} s while in MPI", period.as_secs_f64());
     lines(&[&[headline], state].concat());

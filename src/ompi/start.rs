@@ -122,6 +122,7 @@ pub fn stop() {
     let counters = parameters::counters();
     let state = state::slot().take().expect("only this takes the state");
     helper::join();
+    report::left_unsent(&state.transport.peers_in_arrears(), timeout);
     if state.settings.summary {
         report::summary(&state.transport, &counters);
     }

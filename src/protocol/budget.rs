@@ -70,7 +70,9 @@ impl Plan {
         let peers = config.expected_peers;
         plan.pool_limit_bytes =
             Some((pool_bytes(&plan.config, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
-        plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(need_bytes(&plan, peers)));
+        let driver_bytes = (estimate(&plan, rails.len(), peers).queue_pairs + 2) * QUEUE_PAIR_BYTES;
+        let reserved_bytes = need_bytes(&plan, peers) + driver_bytes.min(limit_bytes / 4);
+        plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(reserved_bytes));
         Ok(plan)
     }
 

@@ -97,18 +97,12 @@ impl fmt::Display for Port {
 pub struct Card {
     /// Random for each start of the transport. A handshake that lacks it is a stranger's.
     pub token: u64,
-    /// Whether atomics on this process's memory are done by its CPU. Otherwise they go to the
-    /// device of its [`atomic_port`].
+    /// Whether atomics on this process's memory are done by its CPU. Otherwise they go to its
+    /// one device.
     pub software_atomics: bool,
     /// The largest message of each receive queue, ascending.
     pub queue_bytes: Vec<u32>,
     pub ports: Vec<Port>,
-}
-
-/// The port whose device does a process's atomics. Ranks that share memory must agree on it, so it
-/// does not depend on the order of their ports, which follows their NUMA nodes.
-pub fn atomic_port(ports: &[Port]) -> usize {
-    (0..ports.len()).min_by_key(|&index| (ports[index].gid, ports[index].ip)).unwrap_or(0)
 }
 
 /// Followed by the queue sizes, then the ports.

@@ -61,6 +61,8 @@ pub enum Fault {
     Silent,
     #[error("the peer has no room for another connection")]
     PeerFull,
+    #[error("the peer's completion queue or locked memory cannot take another connection")]
+    PeerAtLimit,
     #[error("the completion queue of {entries} entries has no room for another connection")]
     CompletionsFull { entries: usize },
     #[error("the process already has {limit} queue pairs")]
@@ -75,7 +77,7 @@ pub enum Fault {
     Architecture,
     #[error("no port here can reach one of the peer's")]
     NoRoute,
-    #[error("no port here can do atomics on the device that the peer names for them")]
+    #[error("the peer's device does its atomics, and no port here can request one")]
     NoAtomicRoute,
     #[error("the receive queues hold {ours:?} bytes here and {theirs:?} there")]
     QueuesDiffer { ours: Vec<u32>, theirs: Vec<u32> },
@@ -91,6 +93,7 @@ impl Fault {
                 | Self::TooManyQueuePairs { .. }
                 | Self::Memlock { .. }
                 | Self::NoRoute
+                | Self::PeerAtLimit
         )
     }
 
@@ -102,6 +105,10 @@ impl Fault {
             }
             Self::Device(_) | Self::PeerFull | Self::TooManyQueuePairs { .. } => {
                 "Check `ulimit -l` and the device's limits on both hosts with `btl-verbs doctor`."
+            }
+            Self::PeerAtLimit => {
+                "On the peer, raise btl_verbs_cq_size or `ulimit -l`, or use shared or shallower \
+                 btl_verbs_receive_queues."
             }
             Self::CompletionsFull { .. } => {
                 "Raise btl_verbs_cq_size, or use shared or shallower btl_verbs_receive_queues."

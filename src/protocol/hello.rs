@@ -17,12 +17,14 @@ pub enum Step {
     Confirm,
     /// Refuses a request because another connection is taking its place.
     Crossed,
-    /// Refuses a request for want of resources.
+    /// Refuses a request for want of resources that may come free.
     Full,
     /// Refuses a request because the process is finalizing.
     Closing,
     /// The sender's queue pair is gone.
     HangUp,
+    /// Refuses a request that is past one of the sender's limits.
+    AtLimit,
 }
 
 /// [`Hello::lane`] for the queue pair that carries puts, gets and atomics.

@@ -58,12 +58,19 @@ pub fn pair(local: (Name, &Card), remote: (Name, &Card)) -> Result<Vec<Pair>, Fa
     for (local, a) in ours.ports.iter().enumerate() {
         for (remote, b) in theirs.ports.iter().enumerate() {
             let Some(reach) = reach(a, b) else { continue };
+            // Two fabrics can have the same subnet prefix, and then names are the only hint.
+            let is_twin = (a.device_name, a.number) == (b.device_name, b.number);
             let near = u8::from(a.near) + u8::from(b.near);
             let places = if local_name <= remote_name { (local, remote) } else { (remote, local) };
-            candidates.push((Reverse(reach), Reverse(near), places, Pair { local, remote }));
+            candidates.push((
+                Reverse(reach),
+                Reverse((is_twin, near)),
+                places,
+                Pair { local, remote },
+            ));
         }
     }
-    candidates.sort_by_key(|&(reach, near, places, _)| (reach, near, places));
+    candidates.sort_by_key(|&(reach, liking, places, _)| (reach, liking, places));
     let mut pairs: Vec<Pair> = Vec::new();
     for (Reverse(reach), _, _, pair) in candidates {
         let is_free = pairs.iter().all(|p| p.local != pair.local && p.remote != pair.remote);

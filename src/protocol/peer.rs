@@ -54,7 +54,7 @@ pub struct Contact {
     pub software_atomics: bool,
     /// The first carries the messages.
     pub routes: Vec<Route>,
-    /// The route that reaches the device that the peer names for atomics.
+    /// The route that atomics take. None if the peer's device does them and no port here can ask.
     pub atomic_route: Option<usize>,
 }
 

@@ -43,6 +43,7 @@ struct Class<B> {
     free: Vec<B>,
     allocated: usize,
     limit: usize,
+    planned_limit: usize,
 }
 
 pub struct Pool<B> {
@@ -51,11 +52,9 @@ pub struct Pool<B> {
 
 impl<B: Buffer> Pool<B> {
     pub fn new(max_message_bytes: usize, pool_bytes: usize, send_slots: usize) -> Self {
-        let classes = class_bytes(max_message_bytes).map(|buffer_bytes| Class {
-            buffer_bytes,
-            free: Vec::new(),
-            allocated: 0,
-            limit: class_limit(buffer_bytes, pool_bytes, send_slots),
+        let classes = class_bytes(max_message_bytes).map(|buffer_bytes| {
+            let limit = class_limit(buffer_bytes, pool_bytes, send_slots);
+            Class { buffer_bytes, free: Vec::new(), allocated: 0, limit, planned_limit: limit }
         });
         Self { classes }
     }
@@ -115,6 +114,10 @@ impl<B: Buffer> Pool<B> {
         class.allocated += buffers.len();
         class.free.reserve(class.allocated - class.free.len());
         class.free.extend(buffers);
+    }
+
+    pub fn resume_growing(&mut self, class: usize) {
+        self.classes[class].limit = self.classes[class].planned_limit;
     }
 
     /// Makes do with the buffers that the class has.

@@ -17,8 +17,9 @@ pub const MAX_HELD_BYTES: usize = 1 << 20;
 const SIGNAL_BYTES: usize = 144 << 10;
 
 /// The WQEs for ordinary requests: two batches, so that one can be posted while one completes.
+/// The WQE for a flush comes out of those, because drivers round a queue up to a power of two.
 pub fn depth_for(signal_batch: usize) -> usize {
-    (2 * signal_batch).max(128)
+    (2 * signal_batch).max(128) - 1
 }
 
 /// What must happen when a request completes.

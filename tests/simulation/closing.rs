@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::harness::{Kind, Random, Setup, Step, World, heap, scenario};
+use crate::harness::{Kind, Random, Setup, Step, World, heap, name_of, scenario};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
     Setup::new(kind, ranks).queues("S,128,4:P,2048,4").probing()
@@ -49,6 +49,18 @@ fn ranks_that_stay_say_nothing_of_one_that_has_finalized() {
         assert!(!world.ranks[0].is_running(), "seed {seed}");
         world.finish();
     }
+}
+
+#[test]
+fn closing_knows_which_peers_have_yet_to_take_their_messages() {
+    let mut world = World::new(&Setup::new(Kind::Roce, 3).queues("S,128,4").plain());
+    (1..3).for_each(|to| world.connect(0, to));
+    world.plan(1, [Step::Compute(Duration::from_secs(2))]);
+    world.run_for(Duration::from_millis(1));
+    world.plan(0, Step::burst(1, 8, 20).into_iter().chain([Step::Close]));
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(world.transport(0).peers_in_arrears(), [name_of(1)]);
+    world.finish();
 }
 
 #[test]

@@ -97,6 +97,20 @@ fn bad_ring_records_are_errors() {
 }
 
 #[test]
+fn a_send_out_of_sequence_beside_an_empty_ring_is_an_error() {
+    let mut world = World::new(&setup(Kind::Roce));
+    world.connect(1, 0);
+    world.settle();
+    world.victims.insert(1);
+    world.ranks[1].host.forger.replace(Some(Box::new(|_, bytes| bytes[0] ^= 0x10)));
+    // Too long for the ring, so it goes by SEND.
+    world.plan(1, [Step::send(0, 1024)]);
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(world.ranks[0].failures.first().map(|f| f.fault.clone()), bad("sequence number"));
+    recover(world);
+}
+
+#[test]
 fn an_atomic_outside_a_registration_is_refused_and_the_target_carries_on() {
     let request = control(Control::Atomic(Remote { address: 8, key: 1 }, Atomic::FetchAdd(1)));
     let faults = faults_after(&setup(Kind::Iwarp), Step::Add { to: 0 }, request);

@@ -50,7 +50,8 @@ fn eight_mebibytes_of_memlock_keep_the_fast_path_and_leave_room_for_transfers() 
         world.plan(0, [Step::Put { to: 1, bytes: 2 << 20 }]);
         world.run();
         assert_eq!(world.counters(0).ring_writes - before.ring_writes, 128);
-        assert!(world.transport(0).plan().cache_limit_bytes.unwrap() >= 3 << 20);
+        // Three eighths of the limit, less what a driver may pin for eight queue pairs.
+        assert!(world.transport(0).plan().cache_limit_bytes.unwrap() >= (3 << 20) - (512 << 10));
         world.finish();
     }
 }
@@ -93,12 +94,45 @@ fn with_memory_full_a_shared_queue_still_meets_new_peers_and_pools_make_do() {
 
 #[test]
 fn a_connection_that_finds_no_memory_asks_for_an_eviction_and_tries_again() {
-    let mut world = World::new(&Setup::new(Kind::Iwarp, 2));
-    let host = world.ranks[1].host.clone();
-    // The queue pair comes first, and then its buffers.
-    host.failing_call.set(Some(host.work.get().fallible_calls + 2));
+    // The queue pair comes first, and then its buffers. A driver pins memory for both.
+    for call in [1, 2] {
+        let mut world = World::new(&Setup::new(Kind::Iwarp, 2));
+        let host = world.ranks[1].host.clone();
+        host.failing_call.set(Some(host.work.get().fallible_calls + call));
+        world.connect(0, 1);
+        assert!(world.ranks[1].wanted_memory);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_pool_that_once_failed_to_grow_grows_later() {
+    let mut world = World::new(&Setup::new(Kind::Roce, 2).plain());
     world.connect(0, 1);
-    assert!(world.ranks[1].wanted_memory);
+    let before = world.counters(0).pinned_bytes;
+    let host = world.ranks[0].host.clone();
+    host.refuses_memory.set(true);
+    world.plan(0, Step::burst(1, 16_000, 50));
+    world.run();
+    assert_eq!(world.counters(0).pinned_bytes, before);
+    host.refuses_memory.set(false);
+    world.run_for(Duration::from_secs(6));
+    world.plan(0, Step::burst(1, 16_000, 50));
+    world.run();
+    assert!(world.counters(0).pinned_bytes > before);
+    world.finish();
+}
+
+#[test]
+fn a_peer_whose_completion_queue_is_full_says_so_at_once() {
+    let mut setup =
+        Setup::new(Kind::Roce, 7).queues("P,256,32").config(|config| config.send_slots = 64);
+    setup.ranks[0].rails[0].profile.max_cq_depth = 256;
+    let mut world = World::new(&setup);
+    world.victims.extend([5, 6]);
+    (1..7).for_each(|rank| world.connect(rank, 0));
+    assert!(world.now_ns() < 1_000_000_000);
+    assert_eq!([faults(&world, 5), faults(&world, 6)], [[&Fault::PeerAtLimit]; 2]);
     world.finish();
 }
 

@@ -1,5 +1,6 @@
 //! Which ports talk to each other.
 
+use device_model::Profile;
 use mca_btl_verbs::protocol::card::Card;
 use mca_btl_verbs::protocol::fault::Fault;
 use mca_btl_verbs::protocol::pairing::pair;
@@ -54,10 +55,9 @@ fn in_a_ring_of_three_each_pair_uses_its_own_cable() {
 }
 
 #[test]
-fn atomics_work_in_a_ring_of_three() {
+fn atomics_work_in_a_ring_of_three_with_no_setting() {
     for kind in Kind::ALL {
-        let setup = wired(kind, &[&[3, 1], &[1, 2], &[2, 3]]);
-        let mut world = World::new(&setup.config(|config| config.software_atomics = true));
+        let mut world = World::new(&wired(kind, &[&[3, 1], &[1, 2], &[2, 3]]));
         (0..3).for_each(|rank| world.plan(rank, [Step::Add { to: 0 }]));
         world.run();
         assert_eq!(world.ranks[0].window().word(0), 3);
@@ -66,8 +66,40 @@ fn atomics_work_in_a_ring_of_three() {
 }
 
 #[test]
-fn an_atomic_that_cannot_reach_the_targets_device_is_refused() {
-    let mut world = World::new(&wired(Kind::Roce, &[&[1], &[2, 1]]));
+fn a_second_rail_that_leads_nowhere_leaves_its_transfers_to_the_first() {
+    let mut world = World::new(&wired(Kind::InfiniBand, &[&[1, 2], &[1, 2]]));
+    let lid = world.ranks[1].card.ports[1].lid.get();
+    world.network.borrow_mut().cut_off.insert(lid);
+    world.plan(0, [Step::Put { to: 1, bytes: 1 << 17 }, Step::Get { to: 1, bytes: 1 << 17 }]);
+    world.run();
+    assert_eq!([0, 1].map(|rail| world.transport(0).transferred_bytes(rail)), [1 << 18, 0]);
+    world.finish();
+}
+
+#[test]
+fn among_ports_that_seem_equally_reachable_those_of_one_name_pair_up() {
+    let card = |rank, names: [u8; 2]| {
+        let port = |rail: usize| {
+            let mut port = RailSetup::new(Kind::InfiniBand).port(rank, rail);
+            (port.device_name[0], port.near) = (names[rail], rail == 0);
+            port
+        };
+        Card {
+            token: 0,
+            software_atomics: false,
+            queue_bytes: vec![64],
+            ports: vec![port(0), port(1)],
+        }
+    };
+    let pairs = pair((name_of(0), &card(0, *b"ab")), (name_of(1), &card(1, *b"ba"))).unwrap();
+    assert_eq!(pairs.iter().map(|p| (p.local, p.remote)).collect::<Vec<_>>(), [(0, 1), (1, 0)]);
+}
+
+#[test]
+fn an_atomic_that_the_local_device_cannot_request_is_refused() {
+    let mut setup = Setup::new(Kind::Roce, 2);
+    setup.ranks[0].rails[0].profile = Profile::minimal();
+    let mut world = World::new(&setup);
     world.victims.insert(1);
     world.plan(0, [Step::Add { to: 1 }]);
     world.run();

@@ -45,10 +45,15 @@ fn closing_waits_for_transfers_and_atomics_that_are_under_way() {
 
 #[test]
 fn atomics_from_every_rank_and_the_owner_add_up_by_the_one_method_that_the_owner_names() {
-    let cases = [(Kind::InfiniBand, false), (Kind::Roce, true), (Kind::Iwarp, true)];
-    for (kind, by_software) in cases {
-        let mut setup = Setup::new(kind, 4).rails(2);
-        setup.ranks[0].config.software_atomics = by_software;
+    let cases = [
+        (Kind::InfiniBand, 1, false, false),
+        (Kind::InfiniBand, 2, false, true),
+        (Kind::Roce, 1, true, true),
+        (Kind::Iwarp, 1, false, true),
+    ];
+    for (kind, devices, is_asked, by_software) in cases {
+        let mut setup = Setup::new(kind, 4).rails(devices);
+        setup.ranks[0].config.software_atomics = is_asked;
         let mut world = World::new(&setup);
         for rank in 0..4 {
             world.plan(rank, [Step::Add { to: 0 }, Step::Swap { to: 0 }].repeat(100));

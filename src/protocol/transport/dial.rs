@@ -18,6 +18,7 @@ const MAX_ACTIVE_DIALS: usize = 32;
 /// The pause doubles with each failure, so these attempts take about 10 s.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_FAILURES: u32 = 10;
+const MAX_PATIENT_PAUSE: Duration = Duration::from_secs(1);
 
 /// How long to leave the field to a peer whose own request has won.
 const CROSSED_PAUSE: Duration = Duration::from_millis(250);
@@ -120,7 +121,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             return self.after(CROSSED_PAUSE, Timer::Redial(peer, role));
         };
         let pause = FIRST_PAUSE * (1 << dial.failures);
-        dial.failures += 1;
+        // A full peer makes room at its next MPI call, so it has until the deadline.
+        let is_patient = fault == Fault::PeerFull && pause >= MAX_PATIENT_PAUSE;
+        dial.failures += u32::from(!is_patient);
         let is_hopeless = dial.failures == MAX_FAILURES || fault.is_lasting();
         dial.last_fault = fault;
         if is_hopeless {
@@ -136,7 +139,30 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if let Some(dial) = self.dial_of(peer, role).filter(is_overdue) {
             let fault = dial.last_fault.clone();
             let rail = self.peers.active(peer).route(role).map_or(0, |route| route.rail);
-            self.fail_peer(peer, fault, rail);
+            if !self.drop_extra_route(peer, role) {
+                self.fail_peer(peer, fault, rail);
+            }
         }
+    }
+
+    /// Addresses can promise a path that is not there. If the route only adds bandwidth, the first
+    /// takes over its transfers, none of which has been posted.
+    fn drop_extra_route(&mut self, peer: PeerId, role: Role) -> bool {
+        let link = self.peers.active(peer);
+        let (Role::Transfers { rail }, Some(contact)) = (role, &mut link.contact) else {
+            return false;
+        };
+        let index = contact.routes.iter().position(|route| route.rail == rail);
+        let Some(index) = index.filter(|&index| index > contact.atomic_route.unwrap_or(0)) else {
+            return false;
+        };
+        let parts = contact.routes.remove(index).parts;
+        contact.routes[0].parts.extend(parts);
+        if let Some(lane) = link.lane(role) {
+            self.retire(lane);
+        }
+        self.end_dial(peer, role);
+        self.make_runnable(peer);
+        true
     }
 }

@@ -166,8 +166,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 self.deliver(id, frame)?;
                 has_taken = true;
             } else if !parked.is_empty()
-                && reader.peek()?.is_some_and(|record| record.header.sequence != expected)
+                && reader.peek()?.is_none_or(|record| record.header.sequence != expected)
             {
+                // A SEND completes only once the writes before it are placed.
                 return Err(WireError::Bad("sequence number"));
             } else {
                 return Ok(has_taken);

@@ -63,6 +63,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                     self.accept(id, caller, hello);
                     return Ok(());
                 }
+                Err(Fault::DeviceLost(_)) => Step::HangUp,
+                Err(fault) if fault.is_lasting() => Step::AtLimit,
                 Err(_) => Step::Full,
             },
             Ok(Verdict::Repeat(id)) => {
@@ -178,6 +180,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 self.attempt_failed(peer, role, None);
             }
             (Step::Full, State::Dialing) => self.suspect(id, Fault::PeerFull),
+            (Step::AtLimit, State::Dialing) => self.suspect(id, Fault::PeerAtLimit),
             (Step::Closing, State::Dialing) => self.part_from(peer),
             (Step::HangUp, State::Dialing | State::Answering) if hello.serial == 0 => {
                 self.suspect(id, Fault::Disconnected);

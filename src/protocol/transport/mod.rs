@@ -36,10 +36,10 @@ pub use self::transfer::{Action, Transfer};
 use self::{dial::Dialer, eager::Rings, serve::Helper, transfer::Unfinished};
 use super::batch::{Batch, Client};
 use super::budget::Plan;
-use super::card::{Card, Name, Port, atomic_port};
+use super::card::{Card, Name, Port};
 use super::config::Config;
 use super::counters::Counters;
-use super::fabric::{Channel, Fabric};
+use super::fabric::{Capabilities, Channel, Fabric};
 use super::fault::Fault;
 use super::lane::{LaneId, Lanes};
 use super::peer::{Contact, Health, PeerId, Peers, Route};
@@ -94,9 +94,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let capabilities = fabric.rails();
         let plan = Plan::fit(config, capabilities)?;
         let ports: Vec<Port> = capabilities.iter().map(|rail| rail.port).collect();
+        // Two devices' atomics are not atomic with each other, and not every peer may reach any one.
+        let has_atomics = |rail: &Capabilities| rail.atomics && rail.port.device == ports[0].device;
         let card = Card {
             token,
-            software_atomics: config.software_atomics || !capabilities[atomic_port(&ports)].atomics,
+            software_atomics: config.software_atomics || !capabilities.iter().all(has_atomics),
             queue_bytes: config.queues.iter().map(|queue| queue.message_bytes as u32).collect(),
             ports,
         };
@@ -204,11 +206,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 parts: VecDeque::new(),
             })
             .collect();
-        let atomic_route = routes.iter().position(|route| {
-            card.software_atomics
-                || (route.port.device == card.ports[atomic_port(&card.ports)].device
-                    && self.fabric.rails()[route.rail].atomics)
-        });
+        let atomic_route = (routes.iter())
+            .position(|route| card.software_atomics || self.fabric.rails()[route.rail].atomics);
         let (token, software_atomics) = (card.token, card.software_atomics);
         if self.peers.link(peer).is_none() {
             self.peers[peer].incarnation = Some(incarnation);

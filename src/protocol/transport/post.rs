@@ -202,7 +202,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let peer = lane.peer;
         match run.purpose {
             Purpose::None | Purpose::Flush => {}
-            Purpose::Part(key) => self.finish_part(key, Outcome::Done),
+            Purpose::Part(key) => {
+                lane.was_heard = true;
+                self.finish_part(key, Outcome::Done);
+            }
             Purpose::Fence => self.peers.active(peer).fences -= 1,
             Purpose::Probe => lane.is_probing = false,
             Purpose::Farewell => self.retire(id),

@@ -1,6 +1,9 @@
 //! Getting queues and registered memory from the device, as they are first needed.
 
+use std::time::Duration;
+
 use super::Transport;
+use super::serve::Timer;
 use crate::protocol::batch::Client;
 use crate::protocol::budget::{self, SERVICE_DEPTH};
 use crate::protocol::config::Sharing;
@@ -15,6 +18,9 @@ use crate::protocol::receive_queue::ReceiveQueue;
 use crate::protocol::work_id::Home;
 
 const PAGE_BYTES: usize = 4096;
+
+/// How long a pool makes do after it has failed to grow.
+const REGROW_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
@@ -49,7 +55,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             return Err(Fault::Memlock { need_bytes, limit_bytes });
         }
         let buffers = self.fabric.allocate(rail, count, bytes, access).map_err(|error| {
-            self.ready.wants_memory |= need == Need::Essential;
+            self.ready.wants_memory = true;
             let need_bytes = need_bytes + self.plan.overhead_bytes;
             match self.plan.config.memlock_bytes {
                 Some(limit_bytes) if need_bytes > limit_bytes => {
@@ -107,6 +113,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub(super) fn grow_pool(&mut self, rail: usize, class: usize) {
         if self.add_slab(rail, class, Need::Optional).is_err() {
             self.rails[rail].pool.stop_growing(class);
+            self.after(REGROW_PAUSE, Timer::Regrow { rail, class });
         }
     }
 
@@ -169,6 +176,19 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Makes a lane with its receives posted, and adds it to the peer's.
     pub(super) fn create_lane(
+        &mut self,
+        peer: PeerId,
+        rail: usize,
+        role: Role,
+        served: bool,
+    ) -> Result<LaneId, Fault> {
+        let lane = self.build_lane(peer, rail, role, served);
+        // Drivers pin their queues too, so cached registrations may be in the way of any step.
+        self.ready.wants_memory |= matches!(lane, Err(Fault::Device(_)));
+        lane
+    }
+
+    fn build_lane(
         &mut self,
         peer: PeerId,
         rail: usize,

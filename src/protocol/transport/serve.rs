@@ -32,6 +32,7 @@ pub(super) enum Timer {
     Bury(LaneId),
     Redial(PeerId, Role),
     GiveUp(PeerId, Role),
+    Regrow { rail: usize, class: usize },
 }
 
 pub(super) struct Helper {
@@ -40,6 +41,8 @@ pub(super) struct Helper {
     unstarted: Vec<(Duration, Timer)>,
     /// Whether it is serving, or has been woken to.
     is_awake: bool,
+    /// Whether the last call left signals unread, which no new event may announce.
+    is_behind: bool,
     /// Whether it is ticking.
     is_attentive: bool,
     /// Whether anything has been held or has stalled since the last tick.
@@ -53,6 +56,7 @@ impl Helper {
             timers: BinaryHeap::new(),
             unstarted: config.probe_interval.iter().map(|&delay| (delay, Timer::Probe)).collect(),
             is_awake: false,
+            is_behind: false,
             is_attentive: false,
             was_needed: false,
             last_needed: Duration::ZERO,
@@ -66,7 +70,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub fn serve(&mut self, now: Duration, may_have_signals: bool) -> Option<Duration> {
         self.helper.is_awake = true;
         let mut signals = 0;
-        while may_have_signals
+        while (may_have_signals || self.helper.is_behind)
             && signals < SIGNALS_PER_CALL
             && let Some(signal) = self.fabric.next_signal()
         {
@@ -88,7 +92,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
         }
         self.helper.is_awake = false;
-        if signals == SIGNALS_PER_CALL {
+        self.helper.is_behind = signals == SIGNALS_PER_CALL;
+        if self.helper.is_behind {
             self.wake_helper();
         }
         self.helper.timers.peek().map(|next| next.0.0)
@@ -131,6 +136,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     fn fire(&mut self, timer: Timer, now: Duration) {
         match timer {
             Timer::Tick => self.tick(now),
+            Timer::Regrow { rail, class } => self.rails[rail].pool.resume_growing(class),
             Timer::Probe => self.probe_silent_lanes(),
             Timer::Repeat(lane) => self.repeat_step(lane),
             Timer::Bury(lane) => self.bury(lane),
@@ -161,7 +167,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.after(interval, Timer::Probe);
         (0..self.rails.len()).for_each(|rail| self.drain(rail));
         let is_watched = |lane: &&Lane<F>| {
-            lane.can_send() && (lane.role.is_messages() || self.is_awaiting_transfers(lane.peer))
+            lane.can_send() && (lane.role.is_messages() || self.has_only_transfers(lane.peer))
         };
         let watched: Vec<LaneId> = self.lanes.iter().filter(is_watched).map(|l| l.id).collect();
         for id in watched {
@@ -182,7 +188,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
-    fn is_awaiting_transfers(&self, peer: PeerId) -> bool {
-        self.peers.link(peer).is_some_and(|link| link.unfinished_transfers > 0)
+    /// A probe waits behind the transfers on its lane, so a message lane is the better witness.
+    fn has_only_transfers(&self, peer: PeerId) -> bool {
+        let carries_messages =
+            |&id: &LaneId| self.lanes[id].role.is_messages() && self.lanes[id].can_send();
+        let link = self.peers.link(peer).filter(|link| link.unfinished_transfers > 0);
+        link.is_some_and(|link| !link.lanes.iter().any(carries_messages))
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::Transport;
 use super::serve::Timer;
 use crate::protocol::batch::{Client, Outcome};
+use crate::protocol::card::Name;
 use crate::protocol::fabric::Fabric;
 use crate::protocol::fault::{Failure, Fault, Status, WireError};
 use crate::protocol::frame::Control;
@@ -33,6 +34,17 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// Whether every peer has everything, or is gone.
     pub fn is_closed(&self) -> bool {
         self.live_lanes == 0 && self.dialer.wanted == 0
+    }
+
+    /// The peers that, while closing, have yet to take all that was sent to them.
+    pub fn peers_in_arrears(&self) -> Vec<Name> {
+        let has_unsent =
+            |&id: &LaneId| self.lanes[id].role.is_messages() && self.lanes[id].can_send();
+        let is_behind = |&peer: &PeerId| {
+            let link = self.peers.link(peer).filter(|_| self.peers[peer].health == Health::Alive);
+            link.is_some_and(|link| !link.backlog.is_empty() || link.lanes.iter().any(has_unsent))
+        };
+        self.peers.ids().filter(is_behind).map(|peer| self.peers[peer].name).collect()
     }
 
     /// Fails a peer for sending a message that the layer above cannot take.

@@ -155,6 +155,9 @@ impl Fabric for Simulated {
         let mut pieces = Vec::with_capacity(count);
         let _scope = self.enter();
         self.may_fail("ibv_reg_mr")?;
+        if self.host.refuses_memory.get() {
+            return Err(DeviceError { call: "ibv_reg_mr", errno: libc::ENOMEM });
+        }
         assert!(count > 0 && bytes > 0 && bytes.is_multiple_of(64));
         let remote = model::Access::REMOTE_READ | model::Access::REMOTE_WRITE;
         let rights = model::Access::LOCAL_WRITE

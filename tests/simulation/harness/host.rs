@@ -63,6 +63,10 @@ pub struct Host {
     pub rails: Vec<RefCell<Rail>>,
     pub is_listening: Cell<bool>,
     pub signals: RefCell<VecDeque<Signal<Simulated>>>,
+    /// Signals are announced once, however many the helper then leaves unread.
+    pub has_news: Cell<bool>,
+    /// Whether registrations fail, as when the application has used up the limit.
+    pub refuses_memory: Cell<bool>,
     pub connections: RefCell<FxHashMap<(u64, bool), Connection>>,
     /// Requests that have come by rdma_cm, and that nobody has answered.
     pub callers: Cell<usize>,
@@ -100,6 +104,8 @@ impl Host {
             space,
             is_listening: Cell::new(false),
             signals: RefCell::default(),
+            has_news: Cell::default(),
+            refuses_memory: Cell::default(),
             connections: RefCell::default(),
             callers: Cell::new(0),
             atomic_words: RefCell::default(),
@@ -143,6 +149,7 @@ impl Host {
     pub fn raise(&self, signal: Signal<Simulated>) {
         if self.is_listening.get() {
             self.signals.borrow_mut().push_back(signal);
+            self.has_news.set(true);
             self.wake(Actor::Helper);
         }
     }

@@ -243,13 +243,13 @@ impl World {
     fn serve(&mut self, rank: usize, now_ns: u64) -> bool {
         let before = self.counters(rank);
         let host = Rc::clone(&self.ranks[rank].host);
-        let has_signals = !host.signals.borrow().is_empty();
+        let has_signals = host.has_news.take();
         let now = Duration::from_nanos(now_ns);
         let next = self.call(rank, |transport| transport.serve(now, has_signals));
         if let Some(next) = next {
             host.wake_at(Actor::Helper, next.as_nanos() as u64);
         }
-        if !host.signals.borrow().is_empty() {
+        if host.has_news.get() {
             host.wake(Actor::Helper);
         }
         has_signals || next != Some(now + TICK) || *self.transport(rank).counters() != before
