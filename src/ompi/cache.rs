@@ -24,6 +24,9 @@ type Keys = [u32; MAX_RAILS];
 /// The part of a handle that Open MPI copies to peers.
 pub const PUBLIC_BYTES: usize = size_of::<Keys>();
 
+/// How a CUDA build marks a device buffer. No hook tells the cache when one is freed, so ob1 must copy.
+const GPU_MEMORY: u32 = 0x1_0000;
+
 /// The tail of a cache entry.
 #[repr(C)]
 struct Handle {
@@ -105,6 +108,10 @@ pub unsafe extern "C" fn register_mem(
         let access = flags & sys::MCA_RCACHE_ACCESS_ANY;
         let request = Request { address: base.addr(), bytes, access };
         if refusals::is_piece_of_refused_receive(request) {
+            return ptr::null_mut();
+        }
+        if flags & GPU_MEMORY != 0 {
+            refuse(request);
             return ptr::null_mut();
         }
         let (cache, bypass) = (CACHE.load(Acquire), HOOKS_ARE_SPENT.load(Relaxed));

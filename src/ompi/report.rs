@@ -84,9 +84,13 @@ pub fn die(text: &str) -> ! {
 
 /// Ends the process, and so the job. Exit handlers are skipped, since they may call MPI.
 fn exit() -> ! {
-    // SAFETY: neither call has preconditions.
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+    }
+    // Not every stream, since another thread may hold one while it waits for input.
+    // SAFETY: the C library's own stream.
     unsafe {
-        libc::fflush(std::ptr::null_mut());
+        libc::fflush(stdout);
         libc::_exit(1)
     }
 }

@@ -12,7 +12,7 @@ use rdma_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr, ibv_sge};
 
 use super::device::Device;
 use super::registrar::Rights;
-use super::sys::{created, last_error};
+use super::sys::{check, created, last_error};
 use crate::protocol::fabric::{self, MAX_RAILS, Remote};
 use crate::protocol::fault::DeviceError;
 
@@ -77,10 +77,15 @@ impl Pages {
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping disturbs nothing.
-        match unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0) } {
-            libc::MAP_FAILED => Err(last_error("mmap")),
-            address => Ok(Self { address: address.cast(), bytes }),
-        }
+        let pages = match unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0) } {
+            libc::MAP_FAILED => return Err(last_error("mmap")),
+            address => Self { address: address.cast(), bytes },
+        };
+        // After a fork, copy-on-write could part these pages from the device. libibverbs guards
+        // against that only for ranges that it has not seen before.
+        // SAFETY: the mapping is ours, and no child has a use for it.
+        let advice = unsafe { libc::madvise(pages.address.cast(), bytes, libc::MADV_DONTFORK) };
+        check("madvise", advice).map(|()| pages)
     }
 }
 
@@ -190,6 +195,12 @@ impl fabric::Buffer for Buffer {
         // Pairs with the device's ordered writes: what precedes these bytes is read after them.
         // It also keeps the compiler from reusing this read for the next.
         fence(Ordering::Acquire);
+        // On Arm that fence orders only other CPUs' writes.
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a barrier changes no state.
+        unsafe {
+            std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+        }
     }
 
     #[inline]

@@ -44,6 +44,7 @@ pub fn survey(options: &Options) -> Survey {
 impl Verbs {
     /// Opens the usable ports, if there are any, and says what became of each. Prints nothing.
     pub fn open(options: &Options) -> (Option<Self>, Survey) {
+        let fork = protect_from_fork(options.want_fork_support);
         let netdevs = host::netdevs();
         let unmatched = options.interfaces.entries().to_vec();
         let mut search = Search {
@@ -62,15 +63,15 @@ impl Verbs {
         for candidate in &candidates {
             survey.ports[candidate.finding].verdict = match &mut verbs {
                 Some(verbs) => Ok(verbs),
-                None => Self::without_rails(options).map(|new| verbs.insert(new)),
+                None => Self::without_rails(fork).map(|new| verbs.insert(new)),
             }
             .and_then(|verbs| verbs.add_rail(candidate, options));
         }
         (verbs.filter(|verbs| !verbs.rails.is_empty()), survey)
     }
 
-    fn without_rails(options: &Options) -> Result<Self, Unusable> {
-        protect_from_fork(options.want_fork_support)?;
+    fn without_rails(fork: Result<(), DeviceError>) -> Result<Self, Unusable> {
+        fork?;
         Ok(Self {
             channels: Default::default(),
             sends: SendList::new(),
@@ -134,7 +135,8 @@ impl Verbs {
     }
 }
 
-/// Must come before the process registers any memory, so only an explicit wish can fail.
+/// Must come before any registration, and with some drivers before any device is opened, so only
+/// an explicit wish can fail.
 fn protect_from_fork(wanted: Option<bool>) -> Result<(), DeviceError> {
     // SAFETY: neither call takes anything.
     unsafe {

@@ -102,9 +102,9 @@ fn a_send_out_of_sequence_beside_an_empty_ring_is_an_error() {
     world.connect(1, 0);
     world.settle();
     world.victims.insert(1);
-    world.ranks[1].host.forger.replace(Some(Box::new(|_, bytes| bytes[0] ^= 0x10)));
-    // Too long for the ring, so it goes by SEND.
-    world.plan(1, [Step::send(0, 1024)]);
+    world.ranks[1].host.forger.replace(Some(Box::new(|_, bytes| bytes.fill(0))));
+    // The first is blanked on its way to the ring. The second is too long for it, and is sent.
+    world.plan(1, [Step::send(0, 8), Step::send(0, 1024)]);
     world.run_for(Duration::from_secs(1));
     assert_eq!(world.ranks[0].failures.first().map(|f| f.fault.clone()), bad("sequence number"));
     recover(world);
