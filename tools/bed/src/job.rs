@@ -13,6 +13,8 @@ use crate::guest::NAMES;
 use crate::open_mpi::OpenMpi;
 use crate::running::{Output, Running};
 
+const COMPONENT_PATH: &str = "mca_base_component_path";
+
 #[derive(Clone, Debug)]
 enum Plugin {
     Built,
@@ -154,6 +156,14 @@ impl Job {
 
         let mut parameters = self.default_parameters(bed)?;
         parameters.extend(self.parameters.clone());
+        if self.mpi.is_5_or_later()
+            && let Some(Some(path)) = parameters.remove(COMPONENT_PATH)
+        {
+            // Unless PMIx has a path of its own it takes this one, complains, and can crash a daemon.
+            mpirun = mpirun.env(&format!("OMPI_MCA_{COMPONENT_PATH}"), path);
+            mpirun = mpirun.env(&format!("PMIX_MCA_{COMPONENT_PATH}"), bed.fresh_directory()?);
+            mpirun = mpirun.env("PMIX_MCA_pcompress_base_silence_warning", "1");
+        }
         for (name, value) in parameters {
             mpirun = mpirun.args(value.iter().flat_map(|value| ["--mca", &name, value]));
         }
@@ -179,8 +189,7 @@ impl Job {
             Plugin::Absent => None,
         };
         if let Some(directory) = components {
-            defaults
-                .push(("mca_base_component_path", format!("{}:SYSTEM_DEFAULT", text(directory))));
+            defaults.push((COMPONENT_PATH, format!("{}:SYSTEM_DEFAULT", text(directory))));
         }
         Ok(defaults.into_iter().map(|(name, value)| (name.into(), Some(value))).collect())
     }
