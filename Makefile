@@ -1,7 +1,7 @@
 # The front door. Each target first installs the Debian packages that it needs and lacks.
 #
 #   MPICC=PATH        the Open MPI to build for (mpicc)
-#   OMPI_SOURCE=DIR   its configured source, if it was installed without its internal headers
+#   OMPI_SOURCE=DIR   its unpacked source, if it was installed without its internal headers
 #   PREFIX=DIR        install under DIR instead of ~/.openmpi/components and ~/.local
 #   DESTDIR=DIR       put DIR in front of every installed path
 #   START=N SEEDS=N   the first seed of `make soak` (0), and how many (100000)
@@ -21,8 +21,11 @@ C_WARNINGS := -Wall -Wextra -Werror
 .PHONY: build demo bench lint test test-full soak install uninstall package
 .NOTPARALLEL:
 
+# Cargo cannot see that the same MPICC now means another Open MPI, as after `module load`.
 build:
 	@tools/install-packages build
+	@grep -qsF "built for $$("$${MPICC:-mpicc}" --showme:version 2>&1 | grep -o 'Open MPI [^ ]*')" \
+		"$$BUILT/libmca_btl_verbs.so" || cargo clean --locked --quiet --release --package btl-verbs
 	cargo build --locked --release
 
 demo:

@@ -10,6 +10,15 @@ const OPAQUE: &str =
     "opal_(free_list_item|convertor|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
 const OFFERED: &str = "src/ompi/offered.rs";
 
+/// The options of Open MPI's configure that change a structure, and how `ompi_info` reports each.
+const LAYOUT_OPTIONS: [(&str, &str); 4] = [
+    ("OPAL_ENABLE_DEBUG", "option:debug:yes"),
+    ("OPAL_ENABLE_HETEROGENEOUS_SUPPORT", "options:heterogeneous:yes"),
+    ("OPAL_CUDA_SUPPORT", WITH_CUDA),
+    ("OPAL_CUDA_GDR_SUPPORT", WITH_CUDA),
+];
+const WITH_CUDA: &str = "mca:opal:base:param:opal_built_with_cuda_support:value:true";
+
 fn main() {
     if let Err(message) = build() {
         message.lines().for_each(|line| println!("cargo::error={line}"));
@@ -25,9 +34,10 @@ fn build() -> Result<(), String> {
     let version = open_mpi_version()?;
     println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
     let mut flags = vec!["-Ic_glue".into(), format!("-I{}", out.display())];
-    flags.extend(
-        header_directories(&version)?.iter().map(|dir| format!("-isystem{}", dir.display())),
-    );
+    flags.extend(match setting("OMPI_SOURCE") {
+        Some(source) => flags_for_source(Path::new(&source), &version)?,
+        None => flags_for_installed_headers(&version)?,
+    });
 
     let config = cbindgen::Config::from_file("cbindgen.toml")?;
     let offered = cbindgen::Builder::new().with_config(config).with_src(OFFERED).generate();
@@ -48,15 +58,23 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn ask_mpicc(question: &str) -> Result<String, String> {
-    let mpicc = setting("MPICC").unwrap_or_else(|| "mpicc".into());
-    let advice = "Install Open MPI's development files, or set MPICC to its mpicc.";
-    let output = Command::new(&mpicc).arg(question).output();
-    let output = output.map_err(|error| format!("Cannot run {mpicc}: {error}. {advice}"))?;
+fn mpicc() -> PathBuf {
+    setting("MPICC").unwrap_or_else(|| "mpicc".into()).into()
+}
+
+fn ask(tool: &Path, question: &[&str], advice: &str) -> Result<String, String> {
+    let name = tool.display();
+    let output = Command::new(tool).args(question).output();
+    let output = output.map_err(|error| format!("Cannot run {name}: {error}. {advice}"))?;
     if !output.status.success() {
-        return Err(format!("{mpicc} does not answer {question} as Open MPI's does. {advice}"));
+        let question = question.join(" ");
+        return Err(format!("{name} does not answer {question} as Open MPI's does. {advice}"));
     }
     Ok(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
+}
+
+fn ask_mpicc(question: &str) -> Result<String, String> {
+    ask(&mpicc(), &[question], "Install Open MPI's development files, or set MPICC to its mpicc.")
 }
 
 fn open_mpi_version() -> Result<String, String> {
@@ -73,11 +91,12 @@ fn open_mpi_version() -> Result<String, String> {
     Ok(version.into())
 }
 
-fn header_directories(version: &str) -> Result<Vec<PathBuf>, String> {
+fn include(directory: impl AsRef<Path>) -> String {
+    format!("-isystem{}", directory.as_ref().display())
+}
+
+fn flags_for_installed_headers(version: &str) -> Result<Vec<String>, String> {
     let mut directories = Vec::new();
-    if let Some(source) = setting("OMPI_SOURCE") {
-        directories.extend(source_directories(Path::new(&source), version)?);
-    }
     for directory in ask_mpicc("--showme:incdirs")?.split_whitespace().map(PathBuf::from) {
         directories.extend([directory.join("openmpi"), directory]);
     }
@@ -94,15 +113,59 @@ fn header_directories(version: &str) -> Result<Vec<PathBuf>, String> {
     directories.extend(pmix.into_iter().flat_map(|library| library.include_paths));
     // Moving a standard directory forward would break the compiler's own headers.
     directories.retain(|directory| directory != Path::new("/usr/include"));
-    Ok(directories)
+    Ok(directories.iter().map(include).collect())
 }
 
-fn source_directories(source: &Path, version: &str) -> Result<Vec<PathBuf>, String> {
-    let config = source.join("opal/include/opal_config.h");
-    fs::metadata(&config).map_err(|error| {
-        format!("OMPI_SOURCE is not a configured source of Open MPI {version}: {config:?}: {error}")
-    })?;
-    Ok(vec![source.into(), source.join("opal/include"), source.join("ompi/include")])
+/// The source is only read. Whether it was configured, and how, makes no difference:
+/// `c_glue/from_source` stands in for what configure writes.
+fn flags_for_source(source: &Path, version: &str) -> Result<Vec<String>, String> {
+    let numbers = source_version(source, version)?;
+    let found = numbers.join(".");
+    if !version.starts_with(&format!("{}.{}.", numbers[0], numbers[1])) {
+        return Err(format!(
+            "OMPI_SOURCE holds Open MPI {found}, but {} is of Open MPI {version}.\n\
+             Unpack the source of Open MPI {version}, or set MPICC.",
+            mpicc().display()
+        ));
+    }
+    if found != version {
+        println!("cargo::warning=Using the headers of Open MPI {found} for Open MPI {version}.");
+    }
+    let mut flags = vec![include("c_glue/from_source"), include(source)];
+    flags.extend(["opal/include", "3rd-party/openpmix/include"].map(|it| include(source.join(it))));
+    for (part, number) in ["MAJOR", "MINOR", "RELEASE"].iter().zip(&numbers) {
+        flags.push(format!("-DOPAL_{part}_VERSION={number}"));
+    }
+    flags.extend(flags_for_layout_options(version)?);
+    Ok(flags)
+}
+
+/// Major, minor and release.
+fn source_version(source: &Path, wanted: &str) -> Result<Vec<String>, String> {
+    let file = source.join("VERSION");
+    println!("cargo::rerun-if-changed={}", file.display());
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let value = |key| text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().into()));
+    let numbers: Option<_> = ["major=", "minor=", "release="].into_iter().map(value).collect();
+    numbers.filter(|_| source.join(BTL_HEADER).exists()).ok_or_else(|| {
+        format!(
+            "OMPI_SOURCE={} is not a source of Open MPI.\n\
+             Unpack that of Open MPI {wanted}, and name the directory that holds VERSION and opal/.",
+            source.display()
+        )
+    })
+}
+
+fn flags_for_layout_options(version: &str) -> Result<Vec<String>, String> {
+    let ompi_info = mpicc().with_file_name("ompi_info");
+    let advice = format!("Set MPICC to the mpicc that is beside Open MPI {version}'s ompi_info.");
+    let report = ask(&ompi_info, &["--all", "--parsable"], &advice)?;
+    let says = |wanted: &str| report.lines().any(|line| line == wanted);
+    if !says(&format!("ompi:version:full:{version}")) {
+        return Err(format!("{} is of another Open MPI. {advice}", ompi_info.display()));
+    }
+    let define = |(name, line)| format!("-D{name}={}", u8::from(says(line)));
+    Ok(LAYOUT_OPTIONS.map(define).into())
 }
 
 fn bind(flags: &[String], to: &Path) -> Result<(), String> {

@@ -19,6 +19,10 @@
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION >= 5
 #include "opal/mca/pmix/pmix-internal.h"
+/* The job's PMIx may be older than these headers, and lack the function behind this macro. The one
+ * value that the glue releases has been emptied. */
+#undef PMIX_VALUE_RELEASE
+#define PMIX_VALUE_RELEASE(value) free(value)
 #else
 #include "opal/mca/pmix/pmix.h"
 #endif

@@ -1,0 +1,1 @@
+/* PMIx's headers include this. The glue keeps to calls that are the same in every version. */
