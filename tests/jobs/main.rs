@@ -4,14 +4,18 @@
 //! everything is a thousand times slower. Ignored tests are the rest: `make test-full` runs them.
 
 mod adoption;
+mod applications;
+mod building;
 mod bursts;
 mod check;
 mod costs;
 mod doctor;
 mod exits;
 mod fast_paths;
+mod loading;
 mod memory;
 mod messages;
+mod mpi4py;
 mod one_sided;
 mod packaging;
 mod processes;

@@ -18,6 +18,7 @@ mod guest;
 mod job;
 mod launch;
 mod open_mpi;
+pub mod outside;
 mod running;
 mod scratch;
 mod summary;

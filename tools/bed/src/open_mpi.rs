@@ -43,7 +43,7 @@ impl OpenMpi {
         Self::new(Origin::Tree(built_by_script("debian13", &[], ())?), "/usr/bin/mpicc".into())
     }
 
-    /// The one under `prefix`. If it lacks its internal headers, `source` is its configured source.
+    /// The one under `prefix`. If it lacks its internal headers, `source` is its source.
     pub fn at_prefix(prefix: &Path, source: Option<&Path>) -> Result<Self> {
         Self::new(Origin::Prefix { source: source.map(Into::into) }, prefix.join("bin/mpicc"))
     }
@@ -82,7 +82,12 @@ impl OpenMpi {
 
     fn mpicc(&self) -> process::Command {
         let Origin::Tree(tree) = &self.origin else {
-            return process::Command::new(&self.mpicc);
+            let mut command = process::Command::new(&self.mpicc);
+            if matches!(self.origin, Origin::Prefix { .. }) {
+                // It may have been built with a compiler that is not here.
+                command.env("OMPI_CC", "cc");
+            }
+            return command;
         };
         let mut command = process::Command::new(script("enter-tree.sh"));
         command.arg(tree).arg(&self.mpicc);
@@ -137,7 +142,7 @@ impl OpenMpi {
     }
 
     /// Starts as a copy of the host's build, so that only this project's own crate is built again.
-    fn own_target_directory(&self) -> Result<PathBuf> {
+    pub fn own_target_directory(&self) -> Result<PathBuf> {
         let host = cache::target_directory();
         let own = host.join(format!("open-mpi-{}", self.version));
         fs::create_dir_all(&host)?;

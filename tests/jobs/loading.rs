@@ -1,0 +1,61 @@
+//! What the dynamic loader sees of the plug-in, on both series.
+
+use std::process;
+
+use bed::{Job, OpenMpi};
+
+use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, take_turn};
+
+const COMPONENT: &str = "mca_btl_verbs_component";
+
+/// Joins a barrier through a `libmpi` that is opened as ctypes opens libraries, with `RTLD_LOCAL`.
+const PRIVATE_LIBRARY_BARRIER: &str = "
+import ctypes
+mpi = ctypes.CDLL('libmpi.so.40', ctypes.RTLD_LOCAL)
+world = ctypes.byref(ctypes.c_char.in_dll(mpi, 'ompi_mpi_comm_world'))
+assert mpi.MPI_Init(None, None) == mpi.MPI_Barrier(world) == mpi.MPI_Finalize() == 0
+";
+
+fn both_series() -> [&'static OpenMpi; 2] {
+    [&HOST_MPI, &DEBIAN_13_MPI]
+}
+
+fn inspect(mpi: &OpenMpi, tool: &str, options: &[&str]) -> String {
+    let _turn = take_turn();
+    let output = process::Command::new(tool).args(options).arg(mpi.plugin().unwrap()).output();
+    String::from_utf8(output.unwrap().stdout).unwrap()
+}
+
+#[test]
+fn only_the_component_is_exported() {
+    for mpi in both_series() {
+        let exported = inspect(mpi, "nm", &["--dynamic", "--defined-only", "--just-symbols"]);
+        assert_eq!(exported.trim(), COMPONENT);
+    }
+}
+
+/// Otherwise the wrong Open MPI could not load the plug-in far enough to be told so.
+#[test]
+fn nothing_of_open_mpi_is_bound_at_load() {
+    let is_open_mpi_symbol = |word: &str| {
+        let prefixes = ["opal_", "ompi_", "mca_", "pmix_", "PMIx_"];
+        word != COMPONENT && prefixes.iter().any(|prefix| word.starts_with(prefix))
+    };
+    for mpi in both_series() {
+        let relocations = inspect(mpi, "readelf", &["--relocs", "--wide"]);
+        let (lazy, eager): (Vec<_>, Vec<_>) = (relocations.lines())
+            .filter(|line| line.split(' ').any(is_open_mpi_symbol))
+            .partition(|line| line.contains("JUMP_SLOT"));
+        assert!(!lazy.is_empty() && eager.is_empty(), "{}: {eager:#?}", mpi.version());
+        assert!(!inspect(mpi, "readelf", &["--dynamic"]).contains("NOW"));
+    }
+}
+
+#[test]
+fn it_loads_into_a_program_that_opened_libmpi_privately() {
+    for mpi in both_series() {
+        let job = Job::new(mpi, "/usr/bin/python3").args(["-c", PRIVATE_LIBRARY_BARRIER]);
+        let summary = On::Adapter.run(&job.summary()).checked().unwrap().summary().unwrap();
+        assert!(summary.rank(1).counter("messages_received") > 0, "{summary:?}");
+    }
+}

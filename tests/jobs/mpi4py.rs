@@ -1,0 +1,75 @@
+//! mpi4py's own tests, from its source package, on both series.
+
+use std::time::Duration;
+
+use bed::{Job, OpenMpi, Summary, outside};
+
+use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, assert_used, take_turn};
+
+/// Messages, collectives and windows, in as many tests as an emulated guest has time for.
+const SHARE: &str = "test_p2p_buf.TestP2PBufWorld test_p2p_obj.TestP2PObjWorld \
+    test_cco_obj.TestCCOObjWorld test_cco_buf.TestCCOBufWorld.testAlltoall \
+    test_cco_vec.TestCCOVecWorld.testGatherv test_rma.TestRMAWorld.testPutGet \
+    test_rma.TestRMAWorld.testFetchAndOp test_rma.TestRMAWorld.testCompareAndSwap";
+
+/// What fails on 5.0 between two daemons, over TCP too. It is run under one daemon instead.
+const ONE_DAEMON_ON_5: [&str; 2] = [
+    // Two ranks that spawn at once fail in Open MPI's own start-up of the children.
+    "test_spawn",
+    // It looks up the host's name, and the two daemons' names are made up.
+    "test_dynproc.TestDPM.testJoin",
+];
+
+/// Runs what `selection` picks as arguments of mpi4py's `test/main.py`: by default, everything.
+fn pass(mpi: &OpenMpi, on: On, ranks: usize, selection: &[&str]) -> Summary {
+    let directory = {
+        let _turn = take_turn();
+        outside::mpi4py(mpi).unwrap()
+    };
+    let job = Job::new(mpi, "/usr/bin/python3")
+        .arg(directory.join("test/main.py"))
+        .args(["--inplace", "--no-numpy", "--failfast", "--verbose"])
+        .args(selection)
+        .time_limit(Duration::from_secs(1800));
+    let output = on.run(&job.ranks(ranks).summary()).checked().unwrap();
+    // The mpirun of 5.0 can succeed although it has lost a daemon.
+    assert_eq!(output.stderr.matches(" tests in ").count(), ranks, "{output}");
+    assert!(!output.stderr.contains("software-adapter: violation"), "{output}");
+    output.summary().unwrap()
+}
+
+fn whole_suite(mpi: &OpenMpi, ranks: usize) {
+    let mut selection = Vec::new();
+    if mpi.is_5_or_later() {
+        assert_used(&pass(mpi, On::Adapter, ranks, &ONE_DAEMON_ON_5), "messages_received");
+        selection.extend(ONE_DAEMON_ON_5.iter().flat_map(|name| ["-x", name]));
+    }
+    let summary = pass(mpi, On::TwoNodeAdapter, ranks, &selection);
+    assert_used(&summary, "messages_received puts gets device_atomics");
+}
+
+fn share_on_soft_roce(mpi: &OpenMpi, ranks: usize) {
+    let summary = pass(mpi, On::SoftRoce, ranks, &SHARE.split_whitespace().collect::<Vec<_>>());
+    assert_used(&summary, "messages_received puts gets device_atomics");
+}
+
+macro_rules! tests {
+    ($($name:ident: $check:ident($mpi:ident, $ranks:literal);)+) => {
+        $(#[test]
+        #[ignore = "downloads and builds mpi4py"]
+        fn $name() {
+            $check(&$mpi, $ranks);
+        })+
+    };
+}
+
+tests! {
+    the_whole_suite_passes_on_4_at_2_ranks: whole_suite(HOST_MPI, 2);
+    the_whole_suite_passes_on_4_at_3_ranks: whole_suite(HOST_MPI, 3);
+    the_whole_suite_passes_on_5_at_2_ranks: whole_suite(DEBIAN_13_MPI, 2);
+    the_whole_suite_passes_on_5_at_3_ranks: whole_suite(DEBIAN_13_MPI, 3);
+    a_share_passes_on_soft_roce_on_4_at_2_ranks: share_on_soft_roce(HOST_MPI, 2);
+    a_share_passes_on_soft_roce_on_4_at_3_ranks: share_on_soft_roce(HOST_MPI, 3);
+    a_share_passes_on_soft_roce_on_5_at_2_ranks: share_on_soft_roce(DEBIAN_13_MPI, 2);
+    a_share_passes_on_soft_roce_on_5_at_3_ranks: share_on_soft_roce(DEBIAN_13_MPI, 3);
+}
