@@ -13,16 +13,21 @@ fn both_series() -> [&'static OpenMpi; 2] {
 
 #[test]
 fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
+    let mtu_bytes = |cases: &Cases| {
+        let output = cases.verify(On::Adapter.run(&cases.job.clone().summary()));
+        output.summary().unwrap().rank(0).ports[0].mtu_bytes
+    };
     for mpi in both_series() {
-        let old = Cases::under(mpi, "ping_pong").with(|job| job.mca("btl_openib_ib_mtu", 3));
-        assert_eq!(old.summary(On::Adapter).rank(0).ports[0].mtu_bytes, 1024);
+        let old =
+            Cases::under(mpi, "count=3 ping_pong").with(|job| job.mca("btl_openib_ib_mtu", 3));
+        assert_eq!(mtu_bytes(&old), 1024);
 
         let home = On::Adapter.bed().fresh_directory().unwrap();
         fs::create_dir(home.join(".openmpi")).unwrap();
         fs::write(home.join(".openmpi/mca-params.conf"), "btl_verbs_mtu = \"2k\" # new\r\n")
             .unwrap();
         let both = old.with(|job| job.env("HOME", &home));
-        assert_eq!(both.summary(On::Adapter).rank(0).ports[0].mtu_bytes, 2048);
+        assert_eq!(mtu_bytes(&both), 2048);
     }
 }
 
@@ -31,7 +36,7 @@ fn a_misspelt_name_and_an_absent_device_each_get_one_warning() {
     for mpi in both_series() {
         let file = On::Adapter.bed().fresh_directory().unwrap().join("tune");
         fs::write(&file, "--mca btl_verbs_eager_limt 64k\n").unwrap();
-        let cases = Cases::under(mpi, "ping_pong").set("sumary=1");
+        let cases = Cases::under(mpi, "count=3 ping_pong").set("sumary=1");
         let job = cases.job.clone().verbs("if_include", "soft0:1, mlx5_7");
         let job = job.mpirun_args(["--tune".as_ref(), file.as_os_str()]);
         let output = cases.verify(On::Adapter.run(&job));

@@ -67,9 +67,11 @@ fn the_printed_line_runs_a_job_over_the_plugin(mpi: &OpenMpi) {
     let report = bed.run(&doctor).unwrap().checked().unwrap().stdout;
     let mut words = shell_words::split(report.lines().last().unwrap()).unwrap();
     assert_eq!(words.pop().unwrap(), "./app");
-    let mpirun = mpi.prepare_launch(mpi.command(&words[0]), bed).unwrap().args(&words[1..]);
+    let mpirun = mpi.prepare_launch(mpi.command(&words[0]), bed).unwrap();
     let mpirun = mpirun.args(["--host", "127.0.0.2,127.0.0.3", "--bind-to", "none"]);
-    let output = bed.run(&mpirun.arg(program).arg("ping_pong")).unwrap().checked().unwrap();
+    let mpirun = mpirun.args(&words[1..]).arg(program).args(["count=3", "ping_pong"]);
+    let output = bed.run(&mpirun).unwrap().checked().unwrap();
+    assert!(!output.stderr.contains("component"), "{output}");
     assert!(output.summary().unwrap().total("messages_sent") > 0, "{output}");
 }
 

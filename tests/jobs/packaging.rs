@@ -69,7 +69,7 @@ fn the_commands_dependencies_stay_out_of_the_plugin() {
 #[test]
 #[ignore = "builds the plug-in again"]
 fn a_job_runs_over_a_plugin_built_from_a_git_url() {
-    let cases = Cases::new("ping_pong");
+    let cases = Cases::new("count=3 ping_pong");
     let _turn = take_turn();
     let [source, home] = [(); 2].map(|()| On::Host.bed().fresh_directory().unwrap());
     let url = format!("file://{}", bed::workspace().display());
@@ -91,7 +91,7 @@ fn a_job_runs_over_a_plugin_built_from_a_git_url() {
 #[test]
 #[ignore = "runs dpkg in a guest of its own"]
 fn a_job_runs_over_the_debian_package_and_removal_leaves_nothing() {
-    let cases = Cases::new("ping_pong");
+    let cases = Cases::new("count=3 ping_pong");
     let _turn = take_turn();
     let made = build(make(bed::workspace(), "package", &[])).stdout;
     let package = made.lines().last().unwrap();

@@ -8,12 +8,13 @@ use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, MIB, On, assert_unused, asser
 /// Runs a job, and checks that every setting of the file reached the plug-in.
 fn tuned(mpi: &OpenMpi, name: &str, on: On) -> Summary {
     let file = bed::workspace().join("mca-params").join(name);
-    let cases = Cases::under(mpi, "largest=200000 ping_pong one_large_message").with(|job| {
-        let job = job.mpirun_args(["--tune".as_ref(), file.as_os_str()]).without_mca("pml");
-        // On one node the file's own list would choose shared memory.
-        let job = if on == On::TwoNodeAdapter { job.without_mca("btl") } else { job };
-        job.mca("btl_base_verbose", 100).summary()
-    });
+    let cases =
+        Cases::under(mpi, "count=3 largest=200000 ping_pong one_large_message").with(|job| {
+            let job = job.mpirun_args(["--tune".as_ref(), file.as_os_str()]).without_mca("pml");
+            // On one node the file's own list would choose shared memory.
+            let job = if on == On::TwoNodeAdapter { job.without_mca("btl") } else { job };
+            job.mca("btl_base_verbose", 100).summary()
+        });
     let output = cases.verify(on.run(&cases.job));
     for name in names_in_file(&file).iter().filter(|name| name.starts_with(PREFIX)) {
         let is_set =

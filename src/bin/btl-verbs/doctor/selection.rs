@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use mca_btl_verbs::settings::file::ENVIRONMENT_PREFIX;
+
 use super::report::Report;
 use crate::open_mpi::OpenMpi;
 use crate::sources::{self, Sources};
@@ -163,18 +165,9 @@ fn rival_pml(
 
 /// The command that runs a job over the plug-in, with the settings that the doctor was given.
 pub fn mpirun_line(open_mpi: &OpenMpi, plugin: &Plugin, given: &sources::Arguments) -> String {
-    let path = plugin.component_path();
     let mut parameters = vec![("pml", "ob1"), ("btl", "self,vader,verbs")];
-    // Debian 13's mpirun replaces the ranks' default path with PMIx's, unseen by ompi_info.
-    let was_given = given.parameters().any(|(name, _)| name == COMPONENT_PATH);
-    if !plugin.is_found || was_given || open_mpi.is_5_or_later() {
-        parameters.push((COMPONENT_PATH, &path));
-    }
-    for (name, value) in given.parameters() {
-        if parameters.iter().all(|(taken, _)| *taken != name) {
-            parameters.push((name, value));
-        }
-    }
+    let replaced = ["pml", "btl", COMPONENT_PATH];
+    parameters.extend(given.parameters().filter(|(name, _)| !replaced.contains(name)));
     let osc_ucx_may_win =
         open_mpi.has_component("osc", "ucx") && open_mpi.parameter("osc").is_none_or(str::is_empty);
     if open_mpi.is_5_or_later() && osc_ucx_may_win {
@@ -187,5 +180,14 @@ pub fn mpirun_line(open_mpi: &OpenMpi, plugin: &Plugin, given: &sources::Argumen
         words.extend(["--tune", &files]);
     }
     words.extend(parameters.into_iter().flat_map(|(name, value)| ["--mca", name, value]));
+    let path = plugin.component_path();
+    let variable = format!("{ENVIRONMENT_PREFIX}{COMPONENT_PATH}={path}");
+    if open_mpi.is_5_or_later() {
+        // Unseen by ompi_info, Debian 13's mpirun replaces the ranks' default path with PMIx's.
+        // It also hands an `--mca` path to PMIx, which then complains in every rank.
+        words.extend(["env", &variable]);
+    } else if !plugin.is_found || given.parameters().any(|(name, _)| name == COMPONENT_PATH) {
+        words.extend(["--mca", COMPONENT_PATH, &path]);
+    }
     format!("{} ./app", shell_words::join(words))
 }
