@@ -2,8 +2,9 @@
 
 use crate::stage::{Cases, On, assert_used, on_beds};
 
+/// Open MPI's hooks miss one more way: `mremap` onto a buffer, whose target they do not report.
 pub const REMAPS: &str = "largest=262144 remap_by_munmap remap_one_page remap_by_fixed_mmap \
-    remap_by_mremap_away remap_by_mremap_over remap_by_madvise remap_by_shmat";
+    remap_by_mremap_away remap_by_madvise remap_by_shmat";
 
 // Only a kernel driver pins pages, so only a guest can send stale ones.
 on_beds!(remapped_buffers_carry_fresh_bytes: soft_roce; full soft_iwarp);
@@ -11,9 +12,18 @@ fn remapped_buffers_carry_fresh_bytes(on: On) {
     assert_used(&Cases::new(REMAPS).summary(on), "gets registrations");
 }
 
+#[test]
+fn remapped_buffers_are_registered_again() {
+    let report = Cases::new(&format!("counters {REMAPS}")).pass(On::Adapter);
+    for case in REMAPS.split_whitespace().skip(1) {
+        // Two buffers, in each of three rounds.
+        assert_eq!(report.during(case, 0, "registrations"), 2 * 3, "{case}");
+    }
+}
+
 on_beds!(nothing_is_cached_without_memory_hooks: adapter soft_roce);
 fn nothing_is_cached_without_memory_hooks(on: On) {
-    let cases = Cases::new(&format!("counters {REMAPS}"));
+    let cases = Cases::new(&format!("counters {REMAPS} remap_by_mremap_over"));
     let report = cases.with(|job| job.mca("memory", "^patcher")).pass(on);
     assert!(report.during("remap_by_shmat", 0, "registrations") > 0);
     for (case, open) in report.history(0, "open_registrations") {

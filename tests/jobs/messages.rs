@@ -12,7 +12,7 @@ const COLLECTIVES: &str =
 /// The whole list, at a scale that suits the bed. It opens with every pair connecting at once.
 pub fn every_case(on: On) -> String {
     let scale =
-        if on.is_emulated() { "count=150 largest=140000" } else { "count=2000 largest=1500000" };
+        if on.is_emulated() { "count=150 largest=140000" } else { "count=2000 largest=3000000" };
     format!(
         "{scale} alltoall sizes non_contiguous read_only_source {MATCHING} {COLLECTIVES} \
          ping_pong stream bursts all_flood_all remap_by_munmap"
@@ -38,7 +38,7 @@ fn four_ranks_exchange_every_kind_of_message(on: On) {
 
 on_beds!(sixteen_ranks_exchange_every_kind_of_message: adapter unordered_adapter);
 fn sixteen_ranks_exchange_every_kind_of_message(on: On) {
-    let line = every_case(on).replace("count=2000 largest=1500000", "count=200 largest=600000");
+    let line = every_case(on).replace("count=2000 largest=3000000", "count=200 largest=600000");
     let summary = Cases::new(&line).ranks(16).set("use_eager_rdma=1").summary(on);
     assert_eq!(summary.total("messages_sent"), summary.total("messages_received"));
     assert_used(&summary, "ring_arrivals packs gets");

@@ -36,14 +36,17 @@ impl On {
 
     fn start(self) -> bed::Result<Bed> {
         let adapter = Adapter::default();
+        // Ranks on one CPU yield to each other. On two, a busy host makes each message wait for
+        // both to be scheduled.
+        let guest = Guests { cpus: 1, ..Guests::one() };
         match self {
             Self::Host => Bed::native(),
             Self::Adapter => Bed::adapter(adapter),
             Self::UnorderedAdapter => Bed::adapter(Adapter { in_order: false, ..adapter }),
             Self::TwoNodeAdapter => Bed::adapter(Adapter { two_daemons: true, ..adapter }),
-            Self::SoftRoce => Bed::guests(&Guests::one()),
+            Self::SoftRoce => Bed::guests(&guest),
             Self::TwoGuests => Bed::guests(&Guests::two()),
-            Self::SoftIwarp => Bed::guests(&Guests { driver: Driver::Siw, ..Guests::one() }),
+            Self::SoftIwarp => Bed::guests(&Guests { driver: Driver::Siw, ..guest }),
         }
     }
 
