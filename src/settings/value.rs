@@ -95,7 +95,9 @@ pub fn switch(text: &str) -> Result<bool, Expected> {
 
 /// A switch that may also be -1, for "choose for me".
 pub fn tristate(text: &str) -> Result<Option<bool>, Expected> {
-    unless(text, "-1", switch)
+    // Any number may be a switch's "on", but here another could be meant as a fourth choice.
+    let is_stray_number = text.parse::<i64>().is_ok_and(|number| !(-1..=1).contains(&number));
+    unless(text, "-1", |text| switch(if is_stray_number { "" } else { text }))
 }
 
 /// Names such as `mlx5_0`, `mlx5_0:1` and `eth2`. Whether they exist differs from host to host.

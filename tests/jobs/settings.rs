@@ -66,6 +66,7 @@ fn a_bad_value_ends_the_job_with_its_name_and_what_is_allowed() {
         ("signal_batch", "0", "1024"),
         ("signal_batch", "many", "1024"),
         ("use_eager_rdma", "sometimes", "-1"),
+        ("use_eager_rdma", "2", "-1"),
         ("mtu", "1500", "4096"),
         ("ib_service_level", "16", "15"),
         ("cpc_include", "carrier-pigeon", "udcm"),
