@@ -1,0 +1,7 @@
+//! One step of a handshake.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    checks::hello(bytes);
+});
