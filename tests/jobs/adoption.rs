@@ -22,11 +22,9 @@ fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
             Cases::under(mpi, "count=3 ping_pong").with(|job| job.mca("btl_openib_ib_mtu", 3));
         assert_eq!(mtu_bytes(&old), 1024);
 
-        let home = On::Adapter.bed().fresh_directory().unwrap();
-        fs::create_dir(home.join(".openmpi")).unwrap();
-        fs::write(home.join(".openmpi/mca-params.conf"), "btl_verbs_mtu = \"2k\" # new\r\n")
-            .unwrap();
-        let both = old.with(|job| job.env("HOME", &home));
+        let file = On::Adapter.bed().fresh_directory().unwrap().join("tune");
+        fs::write(&file, "--mca btl_verbs_mtu 2k\n").unwrap();
+        let both = old.with(|job| job.mpirun_args(["--tune".as_ref(), file.as_os_str()]));
         assert_eq!(mtu_bytes(&both), 2048);
     }
 }

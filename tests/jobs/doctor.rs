@@ -69,6 +69,8 @@ fn the_printed_line_runs_a_job_over_the_plugin(mpi: &OpenMpi) {
     assert_eq!(words.pop().unwrap(), "./app");
     let mpirun = mpi.prepare_launch(mpi.command(&words[0]), bed).unwrap();
     let mpirun = mpirun.args(["--host", "127.0.0.2,127.0.0.3", "--bind-to", "none"]);
+    // With one rank on each of the bed's nodes, 5.0's coll/han hangs, over TCP too.
+    let mpirun = mpirun.args(["--mca", "coll", "^han"]);
     let mpirun = mpirun.args(&words[1..]).arg(program).args(["count=3", "ping_pong"]);
     let output = bed.run(&mpirun).unwrap().checked().unwrap();
     assert!(!output.stderr.contains("component"), "{output}");

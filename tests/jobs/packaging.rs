@@ -74,9 +74,16 @@ fn a_job_runs_over_a_plugin_built_from_a_git_url() {
     let [source, home] = [(); 2].map(|()| On::Host.bed().fresh_directory().unwrap());
     let url = format!("file://{}", bed::workspace().display());
     build(Command::new("git").args(["clone", &url]).arg(&source));
+    // Only the dependencies are reused: the clone's own files are newer than this build.
+    let target = source.join("target");
+    std::fs::create_dir(&target).unwrap();
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release");
+    if built.exists() {
+        build(Command::new("cp").args(["-a".as_ref(), built.as_os_str(), target.as_os_str()]));
+    }
     // Staging leaves the real home, which holds the Rust toolchain, to the build.
     let variables = [("DESTDIR", home.as_path())];
-    build(make(&source, "install", &variables).env("CARGO_TARGET_DIR", source.join("target")));
+    build(make(&source, "install", &variables).env("CARGO_TARGET_DIR", &target));
     let real_home = std::env::home_dir().unwrap();
     let home_seen = home.join(real_home.strip_prefix("/").unwrap());
 

@@ -13,7 +13,8 @@ fn tuned(mpi: &OpenMpi, name: &str, on: On) -> Summary {
             let job = job.mpirun_args(["--tune".as_ref(), file.as_os_str()]).without_mca("pml");
             // On one node the file's own list would choose shared memory.
             let job = if on == On::TwoNodeAdapter { job.without_mca("btl") } else { job };
-            job.mca("btl_base_verbose", 100).summary()
+            // With one rank on each of the bed's nodes, 5.0's coll/han hangs, over TCP too.
+            job.mca("coll", "^han").mca("btl_base_verbose", 100).summary()
         });
     let output = cases.verify(on.run(&cases.job));
     for name in names_in_file(&file).iter().filter(|name| name.starts_with(PREFIX)) {
