@@ -14,6 +14,15 @@ pub struct DeviceError {
     pub errno: i32,
 }
 
+impl DeviceError {
+    /// Some drivers look for the peer inside the call, and report there that it cannot be found.
+    fn is_of_the_network(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
+        let kind = io::Error::from_raw_os_error(self.errno).kind();
+        matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut)
+    }
+}
+
 /// Why a work request failed.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
 pub enum Status {
@@ -100,6 +109,7 @@ impl Fault {
     /// What is most likely to cure it.
     pub fn remedy(&self) -> &'static str {
         match self {
+            Self::Device(error) if error.is_of_the_network() => Self::Unanswered.remedy(),
             Self::Memlock { .. } => {
                 "Raise the limit with `ulimit -l`, in the shell or service that starts the ranks."
             }
