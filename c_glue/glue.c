@@ -88,13 +88,19 @@ void glue_register_parameter(const mca_base_component_t *component, const char *
                                     storage);
 }
 
-void glue_register_openib_parameter(const char *name, char **storage)
+int glue_register_openib_parameter(const char *name, char **storage)
 {
-    if (mca_base_var_find("opal", "btl", "openib", name) < 0) {
-        mca_base_var_register("opal", "btl", "openib", name, "Read by btl/verbs",
-                              MCA_BASE_VAR_TYPE_STRING, NULL, 0, MCA_BASE_VAR_FLAG_INTERNAL,
-                              OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, storage);
+    if (mca_base_var_find("opal", "btl", "openib", name) >= 0) {
+        return OPAL_EXISTS;
     }
+    return mca_base_var_register("opal", "btl", "openib", name, "Read by btl/verbs",
+                                 MCA_BASE_VAR_TYPE_STRING, NULL, 0, MCA_BASE_VAR_FLAG_INTERNAL,
+                                 OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, storage);
+}
+
+void glue_withdraw_parameter(int index)
+{
+    mca_base_var_deregister(index);
 }
 
 char *glue_read_parameter(const char *full_name, const char **origin)

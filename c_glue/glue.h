@@ -47,8 +47,9 @@ bool glue_layouts_match(void);
 void glue_register_parameter(const mca_base_component_t *component, const char *name,
                              const char *help, int level, char **storage);
 
-/* Makes btl_openib_NAME readable where openib itself has not registered it. */
-void glue_register_openib_parameter(const char *name, char **storage);
+/* Makes btl_openib_NAME readable. Returns its index, or an error if it is registered already. */
+int glue_register_openib_parameter(const char *name, char **storage);
+void glue_withdraw_parameter(int index);
 
 /* A variable's value as text, to be freed, or NULL. `*origin` is NULL for a default. */
 char *glue_read_parameter(const char *full_name, const char **origin);

@@ -141,5 +141,7 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
 
 extern "C" fn close() -> c_int {
     guard(start::stop);
+    guard(parameters::withdraw_openib_names);
+    report::forget_identity();
     sys::OPAL_SUCCESS
 }

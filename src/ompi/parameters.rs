@@ -1,8 +1,11 @@
 //! MCA parameters and MPI_T counters. Open MPI holds the text of each setting; `settings` reads it.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 use std::path::Path;
-use std::{env, ptr};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{env, mem, ptr};
 
 use super::{cache, component, guard, state, sys};
 use crate::protocol::counters::{COUNTERS, Counters};
@@ -15,15 +18,18 @@ fn c_text(text: &str) -> CString {
     CString::new(text).expect("our own names and help have no NUL")
 }
 
-/// Open MPI keeps the address for as long as the variable lives, which we cannot know.
-fn storage(default: *const c_char) -> *mut *mut c_char {
-    Box::into_raw(Box::new(default.cast_mut()))
-}
+/// Where Open MPI keeps each parameter's value. It withdraws them before it unloads the plug-in.
+static VALUES: [AtomicPtr<c_char>; PARAMETERS.len()] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; PARAMETERS.len()];
+
+/// The openib variables that we have registered, each with the place of its value.
+static BORROWED_NAMES: Mutex<Vec<(c_int, Box<AtomicPtr<c_char>>)>> = Mutex::new(Vec::new());
 
 pub fn register() {
-    for parameter in PARAMETERS {
+    for (parameter, value) in PARAMETERS.iter().zip(&VALUES) {
         let [name, help, default] = [parameter.name, parameter.help, parameter.default].map(c_text);
-        let (level, storage) = (parameter.level.into(), storage(default.as_ptr()));
+        value.store(default.as_ptr().cast_mut(), Relaxed);
+        let (level, storage) = (parameter.level.into(), value.as_ptr());
         // SAFETY: Open MPI copies all three texts, and stores its copy of the value.
         unsafe {
             sys::glue_register_parameter(
@@ -71,16 +77,31 @@ fn read(full_name: &str) -> Option<(String, Option<String>)> {
     }
 }
 
+fn borrow_openib_name(name: &str) {
+    let value = Box::<AtomicPtr<c_char>>::default();
+    // SAFETY: Open MPI copies the name, and the value's place is kept until the name is withdrawn.
+    let index =
+        unsafe { sys::glue_register_openib_parameter(c_text(name).as_ptr(), value.as_ptr()) };
+    if index >= 0 {
+        BORROWED_NAMES.lock().expect("not poisoned").push((index, value));
+    }
+}
+
+/// They are in another component's group, which Open MPI does not withdraw along with ours.
+pub fn withdraw_openib_names() {
+    for (index, _value) in mem::take(&mut *BORROWED_NAMES.lock().expect("not poisoned")) {
+        // SAFETY: the variable is ours, and one that is already withdrawn is left alone.
+        unsafe { sys::glue_withdraw_parameter(index) };
+    }
+}
+
 /// Reads every setting. An openib name is looked up rather than made a synonym, which would win
 /// over the new name. This must come after all components have registered, so as to share openib's
 /// own variables if it is loaded, and before any has given up and withdrawn them.
 pub fn resolve() -> Result<Settings, settings::Error> {
     let mut settings = settings::resolve(|full_name| {
         if let Some(name) = full_name.strip_prefix(settings::OPENIB_PREFIX) {
-            // SAFETY: Open MPI copies the name.
-            unsafe {
-                sys::glue_register_openib_parameter(c_text(name).as_ptr(), storage(ptr::null()))
-            };
+            borrow_openib_name(name);
         }
         let (value, origin) = read(full_name)?;
         Some(Given { value, origin: origin? })

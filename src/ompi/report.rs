@@ -41,6 +41,11 @@ pub fn identify() {
     *OWN.lock().unwrap_or_else(PoisonError::into_inner) = Some(process);
 }
 
+/// Nothing could free the copy once Open MPI has unloaded the plug-in.
+pub fn forget_identity() {
+    *OWN.lock().unwrap_or_else(PoisonError::into_inner) = None;
+}
+
 pub fn own_process() -> Process {
     OWN.lock().unwrap_or_else(PoisonError::into_inner).clone().unwrap_or_default()
 }
