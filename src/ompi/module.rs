@@ -80,9 +80,10 @@ fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Pla
     }
     // Atomics are never claimed to be coherent with the CPU's, so a window's owner uses ours too.
     if settings.atomics {
-        module.btl_flags |= sys::MCA_BTL_FLAGS_ATOMIC_FOPS;
+        module.btl_flags |= sys::MCA_BTL_FLAGS_ATOMIC_FOPS | sys::MCA_BTL_FLAGS_ATOMIC_OPS;
         module.btl_atomic_flags =
             sys::MCA_BTL_ATOMIC_SUPPORTS_ADD | sys::MCA_BTL_ATOMIC_SUPPORTS_CSWAP;
+        module.btl_atomic_op = Some(one_sided::op_without_fetch);
         module.btl_atomic_fop = Some(one_sided::fetch_and_op);
         module.btl_atomic_cswap = Some(one_sided::compare_and_swap);
     }

@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
 
 use super::sys::{self, Endpoint, Module, RawHandle, peer_of};
 use super::{cache, guard, state};
@@ -12,6 +13,22 @@ use crate::verbs::Memory;
 
 type CompletionFn = sys::mca_btl_base_rdma_completion_fn_t;
 
+/// Registrations made for one transfer alone.
+#[derive(Default)]
+struct Borrowed {
+    local: Option<NonNull<RawHandle>>,
+    remote: Option<NonNull<RawHandle>>,
+}
+
+impl Borrowed {
+    fn release(self) {
+        for handle in [self.local, self.remote].into_iter().flatten() {
+            // SAFETY: it came from `register_mem`, and no transfer uses it now.
+            unsafe { cache::deregister_mem(ptr::null_mut(), handle.as_ptr()) };
+        }
+    }
+}
+
 /// The call to make when a transfer ends.
 pub struct Callback {
     function: CompletionFn,
@@ -20,8 +37,7 @@ pub struct Callback {
     local_handle: *mut RawHandle,
     context: *mut c_void,
     data: *mut c_void,
-    /// A registration made for this transfer alone.
-    borrowed: Option<NonNull<RawHandle>>,
+    borrowed: Borrowed,
 }
 
 // SAFETY: the pointers are only handed back to Open MPI, by a thread that is inside it.
@@ -30,10 +46,7 @@ unsafe impl Send for Callback {}
 impl Callback {
     pub fn call(self, module: *mut Module, status: c_int) {
         let Self { function, endpoint, local, local_handle, context, data, borrowed } = self;
-        if let Some(handle) = borrowed {
-            // SAFETY: it came from `register_mem`, and the transfer is over.
-            unsafe { cache::deregister_mem(module, handle.as_ptr()) };
-        }
+        borrowed.release();
         if let Some(function) = function {
             // SAFETY: these are the arguments that came with the function.
             unsafe { function(module, endpoint, local, local_handle, context, data, status) };
@@ -58,9 +71,10 @@ impl Callback {
             let mut peer = peer_of(self.endpoint);
             if remote_handle.is_null() && matches!(action, Action::Atomic(_)) {
                 let Some(handle) = register_own_word(remote_address) else {
+                    self.borrowed.release();
                     return sys::OPAL_ERR_NOT_SUPPORTED;
                 };
-                (self.borrowed, remote_handle) = (Some(handle), handle.as_ptr());
+                (self.borrowed.remote, remote_handle) = (Some(handle), handle.as_ptr());
                 peer = state::lock().transport.own_peer();
             }
             // SAFETY: by the caller's promise.
@@ -81,11 +95,10 @@ impl Callback {
 /// On one node, Open MPI 4.1 asks for an atomic with no handle when the window is mapped into this
 /// process, and the address is then ours. Other ranks may reach the same word through the device
 /// without a lock, so it must go that way too.
-#[cold]
 fn register_own_word(address: u64) -> Option<NonNull<RawHandle>> {
     let word = ptr::with_exposed_provenance_mut(address as usize);
     let (bytes, rights) = (size_of::<u64>(), sys::MCA_RCACHE_ACCESS_ANY);
-    // SAFETY: the word is in a window, which allows all of these rights.
+    // SAFETY: the word is in a window or is the sink, and either allows all of these rights.
     NonNull::new(unsafe {
         cache::register_mem(ptr::null_mut(), ptr::null_mut(), word, bytes, rights)
     })
@@ -107,8 +120,8 @@ pub unsafe extern "C" fn put_or_get<const IS_PUT: bool>(
     data: *mut c_void,
 ) -> c_int {
     let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
+    let borrowed = Borrowed::default();
+    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }
@@ -136,9 +149,45 @@ pub unsafe extern "C" fn fetch_and_op(
     if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
+    let borrowed = Borrowed::default();
+    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
     // SAFETY: the arguments are Open MPI's.
+    unsafe {
+        callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
+    }
+}
+
+/// Takes the results that nobody reads. Its page holds nothing else, since peers may write to it.
+#[repr(align(4096))]
+struct Sink(AtomicU64);
+static SINK: Sink = Sink(AtomicU64::new(0));
+
+/// A fetch-and-add whose result is dropped. Without it osc/rdma takes room for the result from its
+/// own buffer, and when that is full waits for ever in the callback of the put that holds it.
+pub unsafe extern "C" fn op_without_fetch(
+    _: *mut Module,
+    endpoint: *mut Endpoint,
+    remote_address: u64,
+    remote_handle: *mut RawHandle,
+    operation: sys::mca_btl_base_atomic_op_t,
+    operand: u64,
+    flags: c_int,
+    _order: c_int,
+    function: CompletionFn,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
+        return sys::OPAL_ERR_NOT_SUPPORTED;
+    }
+    let local = SINK.0.as_ptr().cast::<c_void>();
+    let Some(handle) = register_own_word(local.expose_provenance() as u64) else {
+        return sys::OPAL_ERR_OUT_OF_RESOURCE;
+    };
+    let (local_handle, borrowed) =
+        (handle.as_ptr(), Borrowed { local: Some(handle), remote: None });
+    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
+    // SAFETY: the sink is registered until the callback, and the other arguments are Open MPI's.
     unsafe {
         callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
     }
@@ -163,8 +212,8 @@ pub unsafe extern "C" fn compare_and_swap(
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
     let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed: None };
+    let borrowed = Borrowed::default();
+    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }
