@@ -7,7 +7,7 @@ use std::{env, fs};
 use bed::{OpenMpi, outside};
 use tempfile::TempDir;
 
-use crate::one_sided::{ATOMICS, WINDOWS, scale};
+use crate::one_sided::{ATOMICS, WINDOWS};
 use crate::stage::{Cases, On, assert_used, take_turn};
 
 /// `build.rs` as compiled. Running it through cargo would discard the build that other tests use.
@@ -81,11 +81,12 @@ fn make_install_serves_conda_forge_from_an_unconfigured_source() {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     drop(turn);
 
-    for on in [On::TwoNodeAdapter, On::SoftRoce] {
+    for on in [On::Adapter, On::SoftRoce] {
         let components = on.bed().fresh_directory().unwrap();
         let name = "mca_btl_verbs.so";
         fs::copy(prefix.path().join("lib/openmpi").join(name), components.join(name)).unwrap();
-        let cases = Cases::under(&mpi, &format!("{} ping_pong {WINDOWS} {ATOMICS}", scale(on)));
+        let cases =
+            Cases::under(&mpi, &format!("count=10 largest=40000 ping_pong {WINDOWS} {ATOMICS}"));
         let job = cases.job.clone().components_in(components).summary();
         let summary = cases.verify(on.run(&job)).summary().unwrap();
         assert_used(&summary, "messages_received puts gets device_atomics");

@@ -13,27 +13,29 @@ const SHARE: &str = "test_p2p_buf.TestP2PBufWorld test_p2p_obj.TestP2PObjWorld \
     test_rma.TestRMAWorld.testFetchAndOp test_rma.TestRMAWorld.testCompareAndSwap";
 
 /// What fails on 5.0 between two daemons, over TCP too. It is run under one daemon instead.
-const ONE_DAEMON_ON_5: [&str; 2] = [
+const ONE_DAEMON_ON_5: [&str; 3] = [
     // Two ranks that spawn at once fail in Open MPI's own start-up of the children.
     "test_spawn",
     // It looks up the host's name, and the two daemons' names are made up.
     "test_dynproc.TestDPM.testJoin",
+    // At 3 ranks, splitting an intercommunicator by node hangs.
+    "test_comm_inter",
 ];
 
 /// Runs what `selection` picks as arguments of mpi4py's `test/main.py`: by default, everything.
-fn pass(mpi: &OpenMpi, on: On, ranks: usize, selection: &[&str]) -> Summary {
-    let directory = {
-        let _turn = take_turn();
-        outside::mpi4py(mpi).unwrap()
-    };
-    let job = Job::new(mpi, "/usr/bin/python3")
-        .arg(directory.join("test/main.py"))
+fn job(mpi: &OpenMpi, selection: &[&str]) -> Job {
+    let _turn = take_turn();
+    Job::new(mpi, "/usr/bin/python3")
+        .arg(outside::mpi4py(mpi).unwrap().join("test/main.py"))
         .args(["--inplace", "--no-numpy", "--failfast", "--verbose"])
         .args(selection)
-        .time_limit(Duration::from_secs(1800));
+        .time_limit(Duration::from_secs(1800))
+}
+
+fn pass(job: Job, on: On, ranks: usize) -> Summary {
     let output = on.run(&job.ranks(ranks).summary()).checked().unwrap();
     // The mpirun of 5.0 can succeed although it has lost a daemon.
-    assert_eq!(output.stderr.matches(" tests in ").count(), ranks, "{output}");
+    assert_eq!(output.stderr.matches("Ran ").count(), ranks, "{output}");
     assert!(!output.stderr.contains("software-adapter: violation"), "{output}");
     output.summary().unwrap()
 }
@@ -41,16 +43,24 @@ fn pass(mpi: &OpenMpi, on: On, ranks: usize, selection: &[&str]) -> Summary {
 fn whole_suite(mpi: &OpenMpi, ranks: usize) {
     let mut selection = Vec::new();
     if mpi.is_5_or_later() {
-        assert_used(&pass(mpi, On::Adapter, ranks, &ONE_DAEMON_ON_5), "messages_received");
+        assert_used(&pass(job(mpi, &ONE_DAEMON_ON_5), On::Adapter, ranks), "messages_received");
         selection.extend(ONE_DAEMON_ON_5.iter().flat_map(|name| ["-x", name]));
     }
-    let summary = pass(mpi, On::TwoNodeAdapter, ranks, &selection);
+    let summary = pass(job(mpi, &selection), On::TwoNodeAdapter, ranks);
     assert_used(&summary, "messages_received puts gets device_atomics");
 }
 
 fn share_on_soft_roce(mpi: &OpenMpi, ranks: usize) {
-    let summary = pass(mpi, On::SoftRoce, ranks, &SHARE.split_whitespace().collect::<Vec<_>>());
+    let share: Vec<_> = SHARE.split_whitespace().collect();
+    let summary = pass(job(mpi, &share), On::SoftRoce, ranks);
     assert_used(&summary, "messages_received puts gets device_atomics");
+}
+
+/// osc/rdma unlocks from the callback of a put that still holds a share of its buffer, so unlocking
+/// must need no room there.
+fn accumulate_in_small_buffer(mpi: &OpenMpi, ranks: usize) {
+    let job = job(mpi, &["test_rma.TestRMAWorld.testAccumulate"]).mca("osc_rdma_buffer_size", 512);
+    assert_used(&pass(job, On::TwoNodeAdapter, ranks), "puts device_atomics");
 }
 
 macro_rules! tests {
@@ -64,6 +74,8 @@ macro_rules! tests {
 }
 
 tests! {
+    accumulates_finish_in_a_full_buffer_on_4: accumulate_in_small_buffer(HOST_MPI, 3);
+    accumulates_finish_in_a_full_buffer_on_5: accumulate_in_small_buffer(DEBIAN_13_MPI, 3);
     the_whole_suite_passes_on_4_at_2_ranks: whole_suite(HOST_MPI, 2);
     the_whole_suite_passes_on_4_at_3_ranks: whole_suite(HOST_MPI, 3);
     the_whole_suite_passes_on_5_at_2_ranks: whole_suite(DEBIAN_13_MPI, 2);
