@@ -32,6 +32,13 @@ fn a_request_is_signaled_once_a_budget_of_bytes_has_passed() {
 }
 
 #[test]
+fn on_iwarp_every_frame_of_a_page_or_more_is_signaled() {
+    let setup = Setup::new(Kind::Iwarp, 2).plain();
+    assert_eq!(signals(&setup, Step::paced(1, 4092, 5)), (5, 0));
+    assert_eq!(signals(&setup, Step::paced(1, 4091, 5)), (0, 0));
+}
+
+#[test]
 fn the_request_that_takes_the_last_wqe_is_signaled() {
     let setup = setup(2).profile(|device| device.max_queue_depth = 11);
     assert_eq!(signals(&setup, Step::paced(1, 8, 50)), (5, 0));

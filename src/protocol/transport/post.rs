@@ -21,6 +21,10 @@ use crate::protocol::work_id::WorkId;
 /// Where reads of a peer's beacon land in ours.
 const SINK: Range<usize> = 8..16;
 
+/// Soft-iWARP hands TCP the very pages of an unsignaled request this long, and TCP may still read
+/// them after a later request has completed. It copies a signaled one.
+const UNCOPIED_BYTES: usize = 4096;
+
 /// The local side of a request.
 pub(super) enum Source {
     Empty,
@@ -111,7 +115,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_short = held.purpose != Purpose::Flush
             && (rail.is_short_of_slots()
                 || held.fragment.as_ref().is_some_and(|it| rail.pool.is_low(it.class())));
-        let signaled = is_short || lane.sends.must_signal(&held);
+        let is_long_frame =
+            matches!(&source, Source::Frame(range) if range.len() >= UNCOPIED_BYTES);
+        let signaled =
+            is_short || lane.sends.must_signal(&held) || (is_long_frame && rail.is_iwarp);
         let data = match source {
             Source::Empty => Data::None,
             Source::Frame(range) => match &held.fragment {
