@@ -8,5 +8,5 @@ name=node-${1##*.}
 shift
 mkdir -p "$TMPDIR"
 # Open MPI 5 miscounts a node's ranks if two nodes share a name, and its collectives then hang.
-[ -z "${PRTE_MCA_plm_ssh_agent-}" ] || exec unshare --uts sh -c "hostname $name; $*"
+case $* in *prted*) exec unshare --uts sh -c "hostname $name; $*" ;; esac
 exec sh -c "$*"
