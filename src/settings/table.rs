@@ -157,8 +157,9 @@ parameters! {
     ib_timeout = "18", level 3, openib [ib_timeout],
     set!(settings.ports.timeout_exponent, |text| whole(text, 0..=31)?);
 
-    /// How often a packet is sent again before the connection fails, from 0 to 7.
-    ib_retry_count = "7", level 3, openib [ib_retry_count],
+    /// How often a packet is sent again before the connection fails, from 0 to 7. Soft-RoCE takes
+    /// 7 to mean for ever.
+    ib_retry_count = "6", level 3, openib [ib_retry_count],
     set!(settings.ports.retry_count, |text| whole(text, 0..=7)?);
 
     /// InfiniBand's code, from 0 to 31, for a sender's pause when the receiver has no buffer. 1 is

@@ -50,10 +50,11 @@ impl Default for Options {
             mtu_bytes: None,
             service_level: None,
             traffic_class: None,
-            // Eight tries of 1.07 s ride out 7 s of silence. A device may take four times as long
-            // over each, and still gives up within 35 s.
+            // Seven tries of 1.07 s ride out 6 s of silence. A device may take four times as long
+            // over each, and still gives up within 31 s.
             timeout_exponent: 18,
-            retry_count: 7,
+            // Soft-RoCE takes 7 to mean for ever, and would never report a lost peer.
+            retry_count: 6,
             // 0.08 ms.
             min_rnr_timer: 6,
             methods: vec![Method::Rdmacm, Method::Udcm],
