@@ -63,13 +63,13 @@ impl Network {
 
     /// Drops frames over 1600 bytes and tells nobody, as a switch without jumbo frames does.
     pub fn drop_large_frames(&self) {
-        self.impair("");
         self.on_both("tc qdisc add dev net0 parent 1:1 bfifo limit 1600");
     }
 
     /// Ends any impairment, and says how many packets it had dropped.
     pub fn mend(&self) -> u64 {
-        let reports = self.on_both("tc -s -j qdisc show dev net0 root; tc qdisc del dev net0 root");
+        let reports = self.on_both("tc -s -j qdisc show dev net0 root");
+        self.impair("loss 0%");
         let parse = |report: &String| serde_json::from_str::<serde_json::Value>(report).unwrap();
         reports.iter().map(|report| parse(report)[0]["drops"].as_u64().unwrap()).sum()
     }
@@ -142,14 +142,16 @@ pub fn complaints(output: &Output) -> Vec<&str> {
 }
 
 /// The job must have stopped by itself, with at most one error from each rank, and all of `words`
-/// in each. The first rank to fail ends the job, so the others need not get to speak.
+/// in each. The first rank to fail ends the job, so the others may only point to it, or not speak.
 #[track_caller]
 pub fn assert_stopped_saying(output: &Output, words: &[&str]) {
     assert!(!output.success() && !output.timed_out, "{output}");
     assert!(!output.stderr.contains("Signal: "), "a rank crashed: {output}");
     let errors = complaints(output);
     let says_all = |line: &&str| words.iter().all(|word| line.contains(word));
-    assert!(!errors.is_empty() && errors.iter().all(says_all), "expected {words:?}: {output}");
+    let points_back = |line: &&str| line.ends_with("Look for an earlier error from the peer.");
+    let are_right = errors.iter().all(|line| says_all(line) || points_back(line));
+    assert!(errors.iter().any(says_all) && are_right, "expected {words:?}: {output}");
     let mut speakers: Vec<_> = errors.iter().map(|line| line.split(" on ").next()).collect();
     speakers.sort();
     speakers.dedup();

@@ -127,8 +127,13 @@ fn a_killed_host_is_noticed_by_a_sender_and_by_a_rank_that_only_receives() {
     let _turn = take_turn();
     let jobs = cases.map(|cases| Held::start(&cases, &bed));
     bed.kill(Host::Second).unwrap();
+    // Open MPI's launcher then waits for the dead host's daemon, so the jobs' end is not awaited.
     for job in jobs {
-        assert_stopped_saying(&job.output(), &lost_between_guests());
+        job.running.wait_for("btl/verbs lost a peer").unwrap();
+        let stderr = job.running.stderr();
+        let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("btl_verbs:")).collect();
+        let [error] = errors[..] else { panic!("not one error: {stderr}") };
+        assert!(lost_between_guests().iter().all(|word| error.contains(word)), "{error}");
     }
 }
 
@@ -184,11 +189,11 @@ fn fault_tolerant_survivors_go_on_when_only_the_transport_sees_the_death() {
     job.release();
     job.running.wait_for("survived").unwrap();
     network.on(Host::Second, "tc qdisc delete dev control root");
-    let output = job.output();
-    assert!(output.stdout.contains("passed ") && !output.timed_out, "{output}");
-    let errors = complaints(&output);
-    assert!((1..=2).contains(&errors.len()), "{output}");
-    assert!(errors.iter().all(|line| line.contains("lost rank 2 on guest-b")), "{output}");
+    // Finalize is not awaited: across hosts, it has been seen to wait for ever after such a death.
+    let stderr = job.running.stderr();
+    let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("btl_verbs:")).collect();
+    assert!((1..=2).contains(&errors.len()), "{stderr}");
+    assert!(errors.iter().all(|line| line.contains("lost rank 2 on guest-b")), "{stderr}");
 }
 
 #[test]

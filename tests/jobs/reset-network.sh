@@ -14,9 +14,11 @@ if [ -e /run/netns/router ]; then
     ip netns delete router
 fi
 
+# Soft-RoCE fails a connection whose packet meets the gap while a queue discipline is swapped. So
+# netem is always there, and tests only change its settings.
 tc -batch - <<END
 qdisc replace dev net0 root pfifo
-qdisc delete dev net0 root
+qdisc replace dev net0 root handle 1: netem
 qdisc replace dev control root pfifo
 qdisc delete dev control root
 END

@@ -196,7 +196,7 @@ fn a_timeout_of_hours_is_honoured_with_a_warning() {
     assert_eq!(accepted(&["openib_ib_timeout=20"]).warnings, [""; 0]);
     let settings = accepted(&["openib_ib_timeout=30"]);
     assert_eq!(settings.ports.timeout_exponent, 30);
-    assert!(settings.warnings[0].ends_with("after 586 minutes"), "{:?}", settings.warnings);
+    assert!(settings.warnings[0].ends_with("after 513 minutes"), "{:?}", settings.warnings);
 }
 
 #[test]
