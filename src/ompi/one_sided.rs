@@ -1,5 +1,5 @@
-//! The entry points for puts, gets and atomics. Each returns 0 and calls back exactly once, since
-//! ob1 never retries one.
+//! The entry points for puts, gets and atomics. Each returns 0 and calls back once, since ob1 never
+//! retries one. Only a get from a lost peer is never called back.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -38,6 +38,7 @@ pub struct Callback {
     context: *mut c_void,
     data: *mut c_void,
     borrowed: Borrowed,
+    is_get: bool,
 }
 
 // SAFETY: the pointers are only handed back to Open MPI, by a thread that is inside it.
@@ -45,8 +46,14 @@ unsafe impl Send for Callback {}
 
 impl Callback {
     pub fn call(self, module: *mut Module, status: c_int) {
-        let Self { function, endpoint, local, local_handle, context, data, borrowed } = self;
+        let Self { function, endpoint, local, local_handle, context, data, borrowed, is_get } =
+            self;
         borrowed.release();
+        // A job that outlives a peer cancels its receives from it, and may have reused the request
+        // that this get was for. ob1's callback would ask that request's peer to send the data.
+        if is_get && status != sys::OPAL_SUCCESS {
+            return;
+        }
         if let Some(function) = function {
             // SAFETY: these are the arguments that came with the function.
             unsafe { function(module, endpoint, local, local_handle, context, data, status) };
@@ -120,15 +127,18 @@ pub unsafe extern "C" fn put_or_get<const IS_PUT: bool>(
     data: *mut c_void,
 ) -> c_int {
     let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
-    let borrowed = Borrowed::default();
-    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
+    let (borrowed, is_get) = (Borrowed::default(), !IS_PUT);
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }
 
-/// osc/rdma asks for any operation. Only this one error makes it fall back to a lock.
-fn is_plain_word(flags: c_int) -> bool {
-    flags as u32 & (sys::MCA_BTL_ATOMIC_FLAG_32BIT | sys::MCA_BTL_ATOMIC_FLAG_FLOAT) == 0
+/// osc/rdma asks for any operation, and in 4.1 at any address, though a device ends the connection
+/// over an unaligned one. Only "not supported" makes it fall back to a lock.
+fn is_plain_word(address: u64, flags: c_int) -> bool {
+    address.is_multiple_of(size_of::<u64>() as u64)
+        && flags as u32 & (sys::MCA_BTL_ATOMIC_FLAG_32BIT | sys::MCA_BTL_ATOMIC_FLAG_FLOAT) == 0
 }
 
 pub unsafe extern "C" fn fetch_and_op(
@@ -146,11 +156,12 @@ pub unsafe extern "C" fn fetch_and_op(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
+    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
-    let borrowed = Borrowed::default();
-    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
+    let (borrowed, is_get) = (Borrowed::default(), false);
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
     // SAFETY: the arguments are Open MPI's.
     unsafe {
         callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
@@ -177,16 +188,17 @@ pub unsafe extern "C" fn op_without_fetch(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(flags) {
+    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
     let local = SINK.0.as_ptr().cast::<c_void>();
     let Some(handle) = register_own_word(local.expose_provenance() as u64) else {
         return sys::OPAL_ERR_OUT_OF_RESOURCE;
     };
-    let (local_handle, borrowed) =
-        (handle.as_ptr(), Borrowed { local: Some(handle), remote: None });
-    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
+    let (local_handle, is_get) = (handle.as_ptr(), false);
+    let borrowed = Borrowed { local: Some(handle), remote: None };
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
     // SAFETY: the sink is registered until the callback, and the other arguments are Open MPI's.
     unsafe {
         callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
@@ -208,12 +220,13 @@ pub unsafe extern "C" fn compare_and_swap(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if !is_plain_word(flags) {
+    if !is_plain_word(remote_address, flags) {
         return sys::OPAL_ERR_NOT_SUPPORTED;
     }
     let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
-    let borrowed = Borrowed::default();
-    let callback = Callback { function, endpoint, local, local_handle, context, data, borrowed };
+    let (borrowed, is_get) = (Borrowed::default(), false);
+    let callback =
+        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
     // SAFETY: the arguments are Open MPI's.
     unsafe { callback.start(action, remote_address, remote_handle) }
 }

@@ -133,8 +133,9 @@ pub unsafe extern "C" fn send(
         let mut state = state::lock();
         let must_queue = state.transport.has_backlog(peer) && !descriptor.is_staged();
         if must_queue || !state.send_now(peer, tag, &mut descriptor) {
-            state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
+            // First, or another thread could report the message and leave the hint set for good.
             QUEUEING_FOR.store(endpoint, Relaxed);
+            state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
             return sys::OPAL_SUCCESS;
         }
         // ob1 updates its request after this returns, so a callback must wait for progress.
