@@ -9,6 +9,7 @@ mod failures;
 mod flow_control;
 mod hostile;
 mod limits;
+mod locking;
 mod pairing;
 mod parsers;
 mod rings;

@@ -240,7 +240,7 @@ impl World {
     }
 
     /// Runs the helper thread, and says whether that was plainly more than an idle tick.
-    fn serve(&mut self, rank: usize, now_ns: u64) -> bool {
+    pub fn serve(&mut self, rank: usize, now_ns: u64) -> bool {
         let before = self.counters(rank);
         let host = Rc::clone(&self.ranks[rank].host);
         let has_signals = host.has_news.take();
@@ -253,6 +253,30 @@ impl World {
             host.wake(Actor::Helper);
         }
         has_signals || next != Some(now + TICK) || *self.transport(rank).counters() != before
+    }
+
+    /// Runs all but one rank's own threads, which are the caller's, for as long as `goes_on` and
+    /// until `limit_ns` at most. Stops early, and says so, when that rank's helper is due.
+    pub fn run_around(
+        &mut self,
+        rank: usize,
+        limit_ns: u64,
+        goes_on: impl Fn(&Self) -> bool,
+    ) -> bool {
+        while goes_on(self) {
+            let Some(event) = self.network.borrow_mut().advance(limit_ns) else { break };
+            match event {
+                Event::Alarm(of, actor @ (Actor::Helper | Actor::Application)) if of == rank => {
+                    if self.ranks[rank].host.alarms.ring(actor, self.now_ns())
+                        && actor == Actor::Helper
+                    {
+                        return true;
+                    }
+                }
+                event => self.handle(event),
+            }
+        }
+        false
     }
 
     /// Lets this many events happen, or as many as a second has.
