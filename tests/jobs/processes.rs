@@ -9,6 +9,8 @@ use crate::stage::{Cases, On, on_beds};
 fn assert_nothing_accumulates(case: &str, rounds: usize, on: On) {
     let cases = Cases::new(&format!("counters alltoall {}", [case].repeat(rounds).join(" ")));
     let patient = Duration::from_secs(300);
+    // With epoll, the launcher can miss a new child's first message, before any BTL is loaded.
+    let cases = cases.with(|job| job.mpirun_env("EVENT_NOEPOLL", "1"));
     let report = cases.with(|job| job.mca("mpi_yield_when_idle", 1).time_limit(patient)).pass(on);
     for rank in 0..2 {
         let values = |counter| -> Vec<u64> {

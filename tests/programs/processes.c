@@ -2,6 +2,8 @@
  * is one round, so that naming it many times shows the counters after every round. */
 #include "cases.h"
 
+#include <signal.h>
+
 enum { LARGE_BYTES = 100000 };
 
 static void swap_with(int peer, MPI_Comm communicator, int own_label, int peer_label) {
@@ -20,15 +22,22 @@ static void swap_with(int peer, MPI_Comm communicator, int own_label, int peer_l
 /* The child is rank 0 of its own job, and must not be taken for rank 0 of its parents'. */
 enum { CHILD_LABEL = 1000 };
 
+/* Also waits for the child to end. Open MPI 4.1's launcher can leave a new child stuck in PMIx_Init
+ * if it starts just as another one exits. */
 static void talk_to_child(MPI_Comm child) {
+    int pid;
     swap_with(0, child, job.rank, CHILD_LABEL);
+    MPI_Bcast(&pid, 1, MPI_INT, 0, child);
     MPI_Comm_disconnect(&child);
+    do usleep(20000);
+    while (kill(pid, 0) == 0);
 }
 
 static void talk_to_parents(MPI_Comm parents) {
-    int count;
+    int count, pid = getpid();
     MPI_Comm_remote_size(parents, &count);
     for (int rank = 0; rank < count; rank++) swap_with(rank, parents, CHILD_LABEL, rank);
+    MPI_Bcast(&pid, 1, MPI_INT, MPI_ROOT, parents);
     MPI_Comm_disconnect(&parents);
 }
 

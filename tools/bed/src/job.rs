@@ -94,6 +94,12 @@ impl Job {
         self
     }
 
+    /// Sets a variable in the environment of `mpirun` itself.
+    pub fn mpirun_env(mut self, name: &str, value: &str) -> Self {
+        self.mpirun = self.mpirun.env(name, value);
+        self
+    }
+
     /// More options for `mpirun` itself, such as `--tune FILE`.
     pub fn mpirun_args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.mpirun = self.mpirun.args(args);
