@@ -167,7 +167,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.after(interval, Timer::Probe);
         (0..self.rails.len()).for_each(|rail| self.drain(rail));
         let is_watched = |lane: &&Lane<F>| {
-            lane.can_send() && (lane.role.is_messages() || self.has_only_transfers(lane.peer))
+            lane.can_send() && (lane.role.is_messages() || self.lacks_witness(lane.peer))
         };
         let watched: Vec<LaneId> = self.lanes.iter().filter(is_watched).map(|l| l.id).collect();
         for id in watched {
@@ -188,11 +188,14 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
-    /// A probe waits behind the transfers on its lane, so a message lane is the better witness.
-    fn has_only_transfers(&self, peer: PeerId) -> bool {
-        let carries_messages =
-            |&id: &LaneId| self.lanes[id].role.is_messages() && self.lanes[id].can_send();
+    /// Whether transfers wait on a peer that no message lane vouches for. Such a lane is the better
+    /// witness, since a probe waits behind its lane's transfers, but its own may lack a slot.
+    fn lacks_witness(&self, peer: PeerId) -> bool {
+        let vouches = |&id: &LaneId| {
+            let lane = &self.lanes[id];
+            lane.role.is_messages() && lane.can_send() && !lane.is_probing
+        };
         let link = self.peers.link(peer).filter(|link| link.unfinished_transfers > 0);
-        link.is_some_and(|link| !link.lanes.iter().any(carries_messages))
+        link.is_some_and(|link| !link.lanes.iter().any(vouches))
     }
 }

@@ -21,6 +21,9 @@ pub fn run(seed: u64, has_faults: bool) {
             config.probe_interval = Some(interval);
             config.connect_timeout = Duration::from_secs(8);
         });
+    } else {
+        // When a rank leaves and its hang-up is lost, only a probe can tell those who wait for it.
+        setup = setup.config(|config| config.probe_interval = Some(Duration::from_secs(10)));
     }
     let mut world = World::new(&setup);
     let ranks = setup.ranks.len();
