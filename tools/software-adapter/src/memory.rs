@@ -1,8 +1,8 @@
 //! The process's own address space, as the device sees it.
 
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use device_model::Memory;
+use device_model::{Atomic, Memory};
 
 pub struct ProcessMemory;
 
@@ -40,6 +40,20 @@ impl Memory for ProcessMemory {
             copy_words::<8>(&mut to, &mut bytes);
             copy_words::<4>(&mut to, &mut bytes);
             copy_words::<1>(&mut to, &mut bytes);
+        }
+    }
+
+    /// A host's processes share one adapter, so their atomics on shared memory exclude each other.
+    fn atomic(&mut self, address: u64, atomic: Atomic) -> u64 {
+        // SAFETY: the model names only an aligned, registered word, which its owner keeps mapped.
+        let word = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+        match atomic {
+            Atomic::FetchAdd(addend) => word.fetch_add(addend, Ordering::SeqCst),
+            Atomic::CompareSwap { expected, new } => {
+                let (Ok(old) | Err(old)) =
+                    word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
+                old
+            }
         }
     }
 }
