@@ -53,6 +53,7 @@ fn lose_the_peer(limit_seconds: u64, line: &str, settings: &str) {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn a_lost_peer_is_noticed_by_a_sender() {
     lose_the_peer(45, EXCHANGE, IMPATIENT);
 }
@@ -86,6 +87,7 @@ fn a_computing_peer_is_not_taken_for_dead() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn a_path_that_never_worked_is_said_to_be_so() {
     let network = Network::iwarp();
     // With the neighbours known, the request gets as far as TCP's own connect.

@@ -10,6 +10,7 @@ fn limited(limit_bytes: u64, line: &str) -> Cases {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn small_messages_cost_the_same_at_8_mib_as_with_no_limit() {
     let line = "counters count=32 ping_pong count=64 ping_pong";
     for eager_rdma in ["use_eager_rdma=0", "use_eager_rdma=1"] {

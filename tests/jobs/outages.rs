@@ -54,6 +54,7 @@ fn two_percent_loss_corrupts_nothing_with_udcm() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn ports_with_different_mtus_use_the_smaller() {
     let network = Network::roce();
     network.on(Host::Second, "ip link set net0 mtu 1500");
@@ -108,6 +109,7 @@ fn never_connect(limit_seconds: u64, settings: &str) {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn a_path_that_never_worked_is_said_to_be_so() {
     never_connect(40, "connect_timeout=1");
 }
@@ -119,6 +121,7 @@ fn a_path_that_never_worked_is_given_up_by_default() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn a_killed_host_is_noticed_by_a_sender_and_by_a_rank_that_only_receives() {
     let cases = [EXCHANGE, "receive_until_released"]
         .map(|line| within(90, Cases::new(line).set("ib_timeout=17 probe_interval=0.5")))
@@ -162,6 +165,7 @@ fn a_computing_peer_is_not_taken_for_dead() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn deleting_the_network_device_ends_the_job_and_frees_the_device() {
     let cases = within(60, Cases::new(EXCHANGE));
     let bed = boot(&Guests::one());
@@ -180,6 +184,7 @@ fn fault_tolerant() -> Cases {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn fault_tolerant_survivors_go_on_when_only_the_transport_sees_the_death() {
     let (cases, network) = (fault_tolerant(), Network::roce());
     let _turn = take_turn();

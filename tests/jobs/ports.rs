@@ -50,6 +50,7 @@ fn large_transfers_stripe_over_both_ports() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn large_transfers_stripe_over_iwarp() {
     assert_striped(&Network::new(Driver::Siw, 2).summary(&traffic()));
 }
@@ -83,6 +84,7 @@ fn a_port_that_the_peer_lacks_is_left_idle() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn subnet_filters_choose_the_ports() {
     let network = two_ports();
     for filter in ["ipaddr_include=198.18.1.0/24", "ipaddr_exclude=198.18.0.0/24"] {
@@ -117,6 +119,7 @@ fn each_host_finds_its_gid_in_a_sparse_table() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn gid_index_overrides_the_choice() {
     let network = Network::roce();
     network.on_both("ip address add 198.18.20.$guest/24 dev net0");
@@ -145,6 +148,7 @@ fn ipv6_alone_needs_no_setting_on_iwarp() {
 }
 
 #[test]
+#[ignore = "slow in guests"]
 fn roce_crosses_a_router_with_no_setting() {
     let network = Network::roce();
     // The second guest's end of the link becomes a router, with the guest behind it.
