@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::Mutex;
+use std::sync::{Barrier, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,10 +13,15 @@ use crate::verbs::Waiter;
 
 static HELPER: Mutex<Option<(JoinHandle<()>, Waiter)>> = Mutex::new(None);
 
+/// A starting thread maps memory, and a component that starts after this one, such as UCX, may
+/// rewrite the code of `mmap` and `munmap` under it. So init waits until the thread has started.
+static STARTED: Barrier = Barrier::new(2);
+
 /// The thread runs for as long as the state exists.
 pub fn start(waiter: Waiter) -> io::Result<()> {
     let (builder, its_waiter) = (thread::Builder::new().name("btl_verbs".into()), waiter.clone());
     let thread = without_signals(|| builder.spawn(move || guard(|| run(&its_waiter))))?;
+    STARTED.wait();
     *HELPER.lock().expect("not poisoned") = Some((thread, waiter));
     Ok(())
 }
@@ -44,6 +49,7 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 }
 
 fn run(waiter: &Waiter) {
+    STARTED.wait();
     let start = Instant::now();
     let mut watch = StallWatch::default();
     let mut has_events = true;

@@ -1,7 +1,7 @@
 //! The process's one device, its lock, and the thread that runs it when nobody polls.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Barrier, LazyLock};
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
@@ -42,6 +42,9 @@ static ADAPTER: LazyLock<Lock> = LazyLock::new(start);
 static POLLS: AtomicU32 = AtomicU32::new(0);
 /// The process that started the device; a child of `fork` must leave it alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+/// A starting thread maps memory, and MPI libraries rewrite the code of `mmap` and `munmap` just
+/// after they open a device. So the opener waits until the thread has started.
+static STARTED: Barrier = Barrier::new(2);
 
 #[inline(always)]
 pub fn lock() -> Locked {
@@ -71,6 +74,7 @@ fn start() -> Lock {
     if let Err(error) = spawned {
         die(&format!("cannot start the device's thread: {error}"));
     }
+    STARTED.wait();
     Lock::new(Adapter { device, events: Events::default(), post_calls: 0, started: Instant::now() })
 }
 
@@ -147,6 +151,7 @@ impl Adapter {
 
 /// A panic here must end the process, as one inside a verb does, and `extern "C"` sees to that.
 extern "C" fn run_unattended() {
+    STARTED.wait();
     let (mut last_tick, mut short_naps) = (Instant::now(), 0u32);
     loop {
         let polls = POLLS.load(Relaxed);
