@@ -164,6 +164,11 @@ int glue_verbosity(void)
     return VARIABLE(opal_btl_base_framework).framework_verbose;
 }
 
+bool glue_has_threads(void)
+{
+    return opal_uses_threads;
+}
+
 static uint32_t job_size(void)
 {
 #if OPAL_MAJOR_VERSION >= 5
@@ -245,6 +250,22 @@ size_t glue_pack(opal_convertor_t *convertor, uint8_t *into, size_t count)
     struct iovec piece = {.iov_base = into, .iov_len = count};
     uint32_t pieces = 1;
     return opal_convertor_pack(convertor, &piece, &pieces, &count) < 0 ? 0 : count;
+}
+
+bool glue_pack_last(opal_convertor_t *convertor, uint8_t *into, size_t count)
+{
+#if OPAL_MAJOR_VERSION >= 5
+    const uint32_t on_device = CONVERTOR_ACCELERATOR;
+#else
+    const uint32_t on_device = CONVERTOR_CUDA;
+#endif
+    if ((convertor->flags & (CONVERTOR_NO_OP | on_device)) != CONVERTOR_NO_OP) {
+        return glue_pack(convertor, into, count) == count;
+    }
+    void *from;
+    opal_convertor_get_current_pointer(convertor, &from);
+    memcpy(into, from, count);
+    return true;
 }
 
 bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,

@@ -59,6 +59,7 @@ char *glue_read_parameter(const char *full_name, const char **origin);
 void glue_register_counter(const mca_base_component_t *component, const char *name,
                            const char *help, bool is_level, size_t index);
 int glue_verbosity(void);
+bool glue_has_threads(void);
 GlueProcess glue_own_process(void);
 void glue_poll_often(int (*progress)(void));
 
@@ -76,6 +77,9 @@ void glue_mark_reachable(struct opal_bitmap_t *reachable, int index);
 
 /* Returns how many bytes it packed. */
 size_t glue_pack(struct opal_convertor_t *convertor, uint8_t *into, size_t count);
+
+/* The same for a convertor that is not used again, and may not be advanced. False if it is short. */
+bool glue_pack_last(struct opal_convertor_t *convertor, uint8_t *into, size_t count);
 
 /* Returns false if nobody has registered the tag. */
 bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,

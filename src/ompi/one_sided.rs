@@ -21,6 +21,7 @@ struct Borrowed {
 }
 
 impl Borrowed {
+    #[inline]
     fn release(self) {
         for handle in [self.local, self.remote].into_iter().flatten() {
             // SAFETY: it came from `register_mem`, and no transfer uses it now.
@@ -45,6 +46,17 @@ pub struct Callback {
 unsafe impl Send for Callback {}
 
 impl Callback {
+    #[inline(always)]
+    fn new(
+        endpoint: *mut Endpoint,
+        (local, local_handle): (*mut c_void, *mut RawHandle),
+        (function, context, data): (CompletionFn, *mut c_void, *mut c_void),
+    ) -> Self {
+        let (borrowed, is_get) = (Borrowed::default(), false);
+        Self { function, endpoint, local, local_handle, context, data, borrowed, is_get }
+    }
+
+    #[inline]
     pub fn call(self, module: *mut Module, status: c_int) {
         let Self { function, endpoint, local, local_handle, context, data, borrowed, is_get } =
             self;
@@ -64,38 +76,34 @@ impl Callback {
     ///
     /// As the BTL interface promises: the local range stays valid and registered under its handle
     /// until the callback, and `remote_handle` points to a copy of a peer's handle.
+    #[inline(always)]
     unsafe fn start(
         mut self,
         action: Action,
         remote_address: u64,
         mut remote_handle: *mut RawHandle,
     ) -> c_int {
-        guard(|| {
-            let bytes = match action {
-                Action::Put { bytes } | Action::Get { bytes } => bytes,
-                Action::Atomic(_) => size_of::<u64>(),
+        self.is_get = matches!(action, Action::Get { .. });
+        let mut peer = peer_of(self.endpoint);
+        if remote_handle.is_null() && matches!(action, Action::Atomic(_)) {
+            let Some(handle) = register_own_word(remote_address) else {
+                self.borrowed.release();
+                return sys::OPAL_ERR_NOT_SUPPORTED;
             };
-            let mut peer = peer_of(self.endpoint);
-            if remote_handle.is_null() && matches!(action, Action::Atomic(_)) {
-                let Some(handle) = register_own_word(remote_address) else {
-                    self.borrowed.release();
-                    return sys::OPAL_ERR_NOT_SUPPORTED;
-                };
-                (self.borrowed.remote, remote_handle) = (Some(handle), handle.as_ptr());
-                peer = state::lock().transport.own_peer();
-            }
-            // SAFETY: by the caller's promise.
-            let (memory, remote_keys) = unsafe {
-                let local_keys = cache::local_keys(self.local_handle);
-                (
-                    Memory::new(self.local.cast(), bytes, local_keys),
-                    cache::remote_keys(remote_handle),
-                )
-            };
-            let transfer = Transfer { action, memory, remote_address, remote_keys };
-            state::lock().acquainted_with(peer).transport.transfer(peer, transfer, self);
-            sys::OPAL_SUCCESS
-        })
+            (self.borrowed.remote, remote_handle) = (Some(handle), handle.as_ptr());
+            peer = state::lock().transport.own_peer();
+        }
+        // SAFETY: by the caller's promise.
+        let (memory, remote_keys) = unsafe {
+            let local_keys = cache::local_keys(self.local_handle);
+            (
+                Memory::new(self.local.cast(), action.bytes(), local_keys),
+                cache::remote_keys(remote_handle),
+            )
+        };
+        let transfer = Transfer { action, memory, remote_address, remote_keys };
+        state::lock().acquainted_with(peer).transport.transfer(peer, transfer, self);
+        sys::OPAL_SUCCESS
     }
 }
 
@@ -126,12 +134,12 @@ pub unsafe extern "C" fn put_or_get<const IS_PUT: bool>(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
-    let (borrowed, is_get) = (Borrowed::default(), !IS_PUT);
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
-    // SAFETY: the arguments are Open MPI's.
-    unsafe { callback.start(action, remote_address, remote_handle) }
+    guard(|| {
+        let action = if IS_PUT { Action::Put { bytes } } else { Action::Get { bytes } };
+        let callback = Callback::new(endpoint, (local, local_handle), (function, context, data));
+        // SAFETY: the arguments are Open MPI's.
+        unsafe { callback.start(action, remote_address, remote_handle) }
+    })
 }
 
 /// osc/rdma asks for any operation, and in 4.1 at any address, though a device ends the connection
@@ -156,16 +164,16 @@ pub unsafe extern "C" fn fetch_and_op(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
-        return sys::OPAL_ERR_NOT_SUPPORTED;
-    }
-    let (borrowed, is_get) = (Borrowed::default(), false);
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
-    // SAFETY: the arguments are Open MPI's.
-    unsafe {
-        callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
-    }
+    guard(|| {
+        if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
+            return sys::OPAL_ERR_NOT_SUPPORTED;
+        }
+        let callback = Callback::new(endpoint, (local, local_handle), (function, context, data));
+        // SAFETY: the arguments are Open MPI's.
+        unsafe {
+            callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
+        }
+    })
 }
 
 /// Takes the results that nobody reads. Its page holds nothing else, since peers may write to it.
@@ -188,21 +196,22 @@ pub unsafe extern "C" fn op_without_fetch(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
-        return sys::OPAL_ERR_NOT_SUPPORTED;
-    }
-    let local = SINK.0.as_ptr().cast::<c_void>();
-    let Some(handle) = register_own_word(local.expose_provenance() as u64) else {
-        return sys::OPAL_ERR_OUT_OF_RESOURCE;
-    };
-    let (local_handle, is_get) = (handle.as_ptr(), false);
-    let borrowed = Borrowed { local: Some(handle), remote: None };
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
-    // SAFETY: the sink is registered until the callback, and the other arguments are Open MPI's.
-    unsafe {
-        callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
-    }
+    guard(|| {
+        if operation != sys::MCA_BTL_ATOMIC_ADD || !is_plain_word(remote_address, flags) {
+            return sys::OPAL_ERR_NOT_SUPPORTED;
+        }
+        let local = SINK.0.as_ptr().cast::<c_void>();
+        let Some(handle) = register_own_word(local.expose_provenance() as u64) else {
+            return sys::OPAL_ERR_OUT_OF_RESOURCE;
+        };
+        let mut callback =
+            Callback::new(endpoint, (local, handle.as_ptr()), (function, context, data));
+        callback.borrowed.local = Some(handle);
+        // SAFETY: the sink is registered until the callback, and the other arguments are Open MPI's.
+        unsafe {
+            callback.start(Action::Atomic(Atomic::FetchAdd(operand)), remote_address, remote_handle)
+        }
+    })
 }
 
 pub unsafe extern "C" fn compare_and_swap(
@@ -220,13 +229,13 @@ pub unsafe extern "C" fn compare_and_swap(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    if !is_plain_word(remote_address, flags) {
-        return sys::OPAL_ERR_NOT_SUPPORTED;
-    }
-    let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
-    let (borrowed, is_get) = (Borrowed::default(), false);
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, borrowed, is_get };
-    // SAFETY: the arguments are Open MPI's.
-    unsafe { callback.start(action, remote_address, remote_handle) }
+    guard(|| {
+        if !is_plain_word(remote_address, flags) {
+            return sys::OPAL_ERR_NOT_SUPPORTED;
+        }
+        let action = Action::Atomic(Atomic::CompareSwap { compare, swap });
+        let callback = Callback::new(endpoint, (local, local_handle), (function, context, data));
+        // SAFETY: the arguments are Open MPI's.
+        unsafe { callback.start(action, remote_address, remote_handle) }
+    })
 }

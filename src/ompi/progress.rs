@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::descriptor::Descriptor;
 use super::state::{self, OpenMpi};
 use super::sys::{self, endpoint_of};
-use super::{cache, guard, module, procs, report, send};
+use super::{cache, guard, module, procs, report};
 use crate::protocol::fault::{Failure, WireError};
 use crate::protocol::{Arrival, Batch, Outcome};
 use crate::verbs::Verbs;
@@ -39,7 +39,6 @@ fn report_batch(mut batch: Box<Batch<Verbs, OpenMpi>>) -> c_int {
         }
     }
     if !batch.sent.is_empty() {
-        send::forget_queueing();
         report_sent(&mut batch.sent);
     }
     if !batch.transfers.is_empty() {
@@ -53,6 +52,7 @@ fn report_batch(mut batch: Box<Batch<Verbs, OpenMpi>>) -> c_int {
 
     let mut state = state::lock();
     state.reporting -= 1;
+    state.restore_sendi();
     while let Some((descriptor, _)) = batch.sent.pop() {
         state.descriptors.give(descriptor);
     }

@@ -2,31 +2,42 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::descriptor::Descriptor;
-use super::guard;
-use super::state::{self, State};
+use super::state::{self, Locked, State};
 use super::sys::{self, Endpoint, Module, RawDescriptor, peer_of};
+use super::{guard, module};
 use crate::protocol::PeerId;
 use crate::protocol::frame::OWN_TAG;
 
 /// What `send` returns when the caller's data is no longer needed and no callback will follow.
 const FINISHED: c_int = 1;
 
-/// The peer that the last queued message was for, until sends are next reported. Only a hint: it
-/// saves `sendi` from taking the lock just to refuse a message of a burst.
-static QUEUEING_FOR: AtomicPtr<Endpoint> = AtomicPtr::new(ptr::null_mut());
-
-pub fn forget_queueing() {
-    QUEUEING_FOR.store(ptr::null_mut(), Relaxed);
-}
-
 impl State {
     #[inline]
     fn can_carry(&self, bytes: usize) -> bool {
         bytes <= self.settings.module.max_send_size
+    }
+
+    /// ob1 prepares each message for `sendi` twice before it takes no for an answer, but looks for
+    /// the function first. So the module has none while a peer's messages can only queue. With
+    /// threads it stays, since one of them could be between the look and the call.
+    #[inline]
+    fn withdraw_sendi(&mut self, peer: PeerId) {
+        // SAFETY: it reads a variable of Open MPI's.
+        if self.sendi_withdrawn_for.is_none() && !unsafe { sys::glue_has_threads() } {
+            self.sendi_withdrawn_for = Some(peer);
+            // SAFETY: this is the only thread in Open MPI.
+            unsafe { (*module::pointer()).btl_sendi = None };
+        }
+    }
+
+    #[inline]
+    pub fn restore_sendi(&mut self) {
+        if self.sendi_withdrawn_for.take().is_some() {
+            // SAFETY: it was withdrawn, so this is the only thread in Open MPI.
+            unsafe { (*module::pointer()).btl_sendi = Some(sendi) };
+        }
     }
 
     #[inline(always)]
@@ -38,7 +49,7 @@ impl State {
     }
 
     /// Hands the device the descriptor's message, or leaves the message in the descriptor's memory.
-    #[inline(never)]
+    #[inline]
     fn send_now(&mut self, peer: PeerId, tag: u8, descriptor: &mut Descriptor) -> bool {
         let bytes = descriptor.len();
         let Some(staged) = descriptor.take_staged() else {
@@ -68,7 +79,11 @@ pub extern "C" fn alloc(
         if !state.can_carry(bytes) {
             return ptr::null_mut();
         }
-        state.allocate(peer_of(endpoint), bytes, flags).into_raw()
+        let peer = peer_of(endpoint);
+        if state.sendi_withdrawn_for != Some(peer) {
+            state.restore_sendi();
+        }
+        state.allocate(peer, bytes, flags).into_raw()
     })
 }
 
@@ -131,25 +146,35 @@ pub unsafe extern "C" fn send(
         let mut descriptor = unsafe { Descriptor::from_raw(raw) };
         descriptor.set_peer(peer);
         let mut state = state::lock();
-        let must_queue = state.transport.has_backlog(peer) && !descriptor.is_staged();
-        if must_queue || !state.send_now(peer, tag, &mut descriptor) {
-            // First, or another thread could report the message and leave the hint set for good.
-            QUEUEING_FOR.store(endpoint, Relaxed);
-            state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
-            return sys::OPAL_SUCCESS;
+        if descriptor.is_staged() {
+            return send_apart(state, peer, tag, descriptor);
         }
-        // ob1 updates its request after this returns, so a callback must wait for progress.
-        if descriptor.has_flag(sys::MCA_BTL_DES_SEND_ALWAYS_CALLBACK) {
-            state.transport.report_sent(descriptor);
-            return sys::OPAL_SUCCESS;
+        match state.transport.join_pack(peer, tag, descriptor) {
+            Ok(()) => sys::OPAL_SUCCESS,
+            Err(descriptor) => send_apart(state, peer, tag, descriptor),
         }
-        if descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) {
-            state.descriptors.give(descriptor);
-        } else {
-            descriptor.into_raw();
-        }
-        FINISHED
     })
+}
+
+/// For a message that does not join a pack which is being held.
+#[inline(never)]
+fn send_apart(mut state: Locked, peer: PeerId, tag: u8, mut descriptor: Descriptor) -> c_int {
+    if !state.send_now(peer, tag, &mut descriptor) {
+        state.withdraw_sendi(peer);
+        state.acquainted_with(peer).transport.enqueue(peer, tag, descriptor);
+        return sys::OPAL_SUCCESS;
+    }
+    // ob1 updates its request after this returns, so a callback must wait for progress.
+    if descriptor.has_flag(sys::MCA_BTL_DES_SEND_ALWAYS_CALLBACK) {
+        state.transport.report_sent(descriptor);
+        return sys::OPAL_SUCCESS;
+    }
+    if descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) {
+        state.descriptors.give(descriptor);
+    } else {
+        descriptor.into_raw();
+    }
+    FINISHED
 }
 
 /// Succeeds only if the device has the message, since ob1 then reports the send as complete.
@@ -165,9 +190,6 @@ pub unsafe extern "C" fn sendi(
     tag: u8,
     fallback: *mut *mut RawDescriptor,
 ) -> c_int {
-    if fallback.is_null() && QUEUEING_FOR.load(Relaxed) == endpoint {
-        return sys::OPAL_ERR_OUT_OF_RESOURCE;
-    }
     guard(|| {
         let (peer, bytes) = (peer_of(endpoint), header_bytes + payload_bytes);
         let fill = move |frame: &mut [u8]| {
@@ -177,9 +199,9 @@ pub unsafe extern "C" fn sendi(
             // With no payload the convertor is null or uninitialised.
             if payload_bytes > 0 {
                 // SAFETY: the convertor is the caller's, and `payload` is that long.
-                let packed =
-                    unsafe { sys::glue_pack(convertor, payload.as_mut_ptr(), payload_bytes) };
-                assert_eq!(packed, payload_bytes, "the convertor packed too little");
+                let is_whole =
+                    unsafe { sys::glue_pack_last(convertor, payload.as_mut_ptr(), payload_bytes) };
+                assert!(is_whole, "the convertor packed too little");
             }
         };
         let mut state = state::lock();

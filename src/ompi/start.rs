@@ -45,8 +45,14 @@ pub fn start(mut settings: Settings) -> bool {
     report::verbose(|| format!("registrations are cached: {}", has_cache && cache::retains()));
     module::describe(&settings.module, plan, link_megabits, has_cache);
     procs::publish(transport.card());
-    let descriptors = FreeLists::default();
-    *state::slot() = Some(State { transport, descriptors, reporting: 0, on_error: None, settings });
+    *state::slot() = Some(State {
+        transport,
+        descriptors: FreeLists::default(),
+        reporting: 0,
+        sendi_withdrawn_for: None,
+        on_error: None,
+        settings,
+    });
     if let Err(error) = helper::start(waiter) {
         report::die(&format!("cannot start the helper thread: {error}"));
     }

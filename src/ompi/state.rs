@@ -22,6 +22,7 @@ pub struct State {
     pub descriptors: FreeLists,
     /// Progress calls that are making up-calls now, nested or on other threads.
     pub reporting: usize,
+    pub sendi_withdrawn_for: Option<PeerId>,
     pub on_error: sys::mca_btl_base_module_error_cb_fn_t,
     pub settings: Settings,
 }
@@ -45,7 +46,7 @@ pub fn lock() -> Locked {
 
 impl Locked {
     /// Makes sure that work can be queued for a peer. Fetching its card lets go of the lock.
-    #[inline]
+    #[inline(always)]
     pub fn acquainted_with(self, peer: PeerId) -> Self {
         if self.transport.needs_card(peer) { self.introduce(peer) } else { self }
     }

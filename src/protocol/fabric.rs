@@ -22,7 +22,7 @@ pub trait Fabric: Sized {
     /// A piece of a registered slab.
     type Buffer: Buffer;
     /// A registered range of the application's memory.
-    type Memory;
+    type Memory: Clone;
     /// A reliable connected queue pair, with whatever its connection method keeps for it.
     type QueuePair;
     /// A shared receive queue.

@@ -43,6 +43,7 @@ pub struct Route {
 }
 
 /// One rail's share of a transfer. `range` shrinks as it is posted.
+#[derive(Clone)]
 pub struct Part {
     pub transfer: u32,
     pub range: Range<usize>,
@@ -69,6 +70,8 @@ pub struct Dial {
 
 pub struct Queued<M> {
     pub tag: u8,
+    /// Its length, at hand for sizing a pack.
+    pub bytes: u32,
     pub message: M,
 }
 

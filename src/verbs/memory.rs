@@ -252,7 +252,7 @@ impl Memory {
         Self { address, bytes, local_keys }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&self, rail: usize, range: Range<usize>) -> ibv_sge {
         entry(part(self.address, self.bytes, range), self.local_keys[rail])
     }

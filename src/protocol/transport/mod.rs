@@ -57,6 +57,7 @@ pub struct Transport<F: Fabric, C: Client> {
     fabric: F,
 
     plan: Plan,
+    max_pack_bytes: usize,
     name: Name,
     card: Card,
     peers: Peers<C::Message>,
@@ -109,6 +110,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             rails,
             fabric,
             helper: Helper::new(config),
+            max_pack_bytes: plan.config.max_message_bytes().min(send::MAX_PACK_BYTES),
             plan,
             name,
             card,

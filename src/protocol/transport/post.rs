@@ -26,22 +26,19 @@ const SINK: Range<usize> = 8..16;
 const UNCOPIED_BYTES: usize = 4096;
 
 /// The local side of a request.
-pub(super) enum Source {
+pub(super) enum Source<'a, M> {
     Empty,
     /// In the fragment that the request holds or, if it holds none, inline from the scratch buffer.
     Frame(Range<usize>),
     Sink,
-    Transfer {
-        key: u32,
-        range: Range<usize>,
-    },
+    Memory(&'a M, Range<usize>),
 }
 
 /// A request, as a lane's ledger and the device need it.
-pub(super) struct Posting<B> {
+pub(super) struct Posting<'a, F: Fabric> {
     pub operation: Operation,
-    pub source: Source,
-    pub held: Held<B>,
+    pub source: Source<'a, F::Memory>,
+    pub held: Held<F::Buffer>,
 }
 
 /// Checks that a lane can take one more request, which is a SEND if `is_send`.
@@ -61,7 +58,7 @@ pub(super) fn admit<F: Fabric>(lane: &Lane<F>, rail: &Rail<F>, is_send: bool) ->
 }
 
 impl<F: Fabric, C: Client> Transport<F, C> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&self, id: LaneId, is_send: bool) -> Result<(), Wait> {
         let lane = &self.lanes[id];
         admit(lane, &self.rails[lane.rail], is_send)
@@ -92,7 +89,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         &mut self,
         id: LaneId,
         operation: Operation,
-        source: Source,
+        source: Source<'_, F::Memory>,
         held: Held<F::Buffer>,
     ) {
         self.post_with(id, |_, _, _| Posting { operation, source, held });
@@ -100,11 +97,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// The same for a request that `build` makes from the lane and in the scratch buffer.
     #[inline(always)]
-    pub(super) fn post_with(
+    pub(super) fn post_with<'a>(
         &mut self,
         id: LaneId,
-        build: impl FnOnce(&mut Lane<F>, &mut [u8], &mut Counters) -> Posting<F::Buffer>,
-    ) {
+        build: impl FnOnce(&mut Lane<F>, &mut [u8], &mut Counters) -> Posting<'a, F>,
+    ) where
+        F::Memory: 'a,
+    {
         if self.unsubmitted.is_some_and(|other| other != id) {
             self.submit();
         }
@@ -126,8 +125,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 None => Data::Inline(&self.scratch[range]),
             },
             Source::Sink => Data::Buffer(rail.beacon.as_ref().expect("the rail is open"), SINK),
-            Source::Transfer { key, range } => Data::Memory {
-                memory: &self.transfers[key as usize].transfer.memory,
+            Source::Memory(memory, range) => Data::Memory {
+                memory,
                 inline: matches!(operation, Operation::Write(_))
                     && range.len() <= rail.inline_bytes,
                 range,

@@ -17,7 +17,7 @@ use crate::protocol::send_queue::{Held, Purpose};
 
 /// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
 const MAX_PACKED_BYTES: usize = 2048 + 96;
-const MAX_PACK_BYTES: usize = 16 << 10;
+pub(super) const MAX_PACK_BYTES: usize = 16 << 10;
 
 /// A burst's first pack leaves with this many, so that the receiver can start on it. Later ones are
 /// as long as the burst has been.
@@ -71,7 +71,7 @@ impl<M> Link<M> {
 
     #[inline]
     fn push(&mut self, tag: u8, message: M, bytes: usize) {
-        self.backlog.push_back(Queued { tag, message });
+        self.backlog.push_back(Queued { tag, bytes: bytes as u32, message });
         self.backlog_bytes += pack::stride_bytes(bytes);
     }
 }
@@ -155,29 +155,37 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
-    /// Takes a message that could not go at once. It comes back in a batch when the device has it.
+    /// Adds a message to the pack that is being held for the peer, or gives it back. It comes back
+    /// in a batch when the device has it.
     #[inline(always)]
-    pub fn enqueue(&mut self, peer: PeerId, tag: u8, message: C::Message) {
-        debug_assert!(!self.needs_card(peer));
-        let (bytes, pack_bytes) = (message.as_ref().len(), self.max_pack_bytes());
+    pub fn join_pack(
+        &mut self,
+        peer: PeerId,
+        tag: u8,
+        message: C::Message,
+    ) -> Result<(), C::Message> {
+        let bytes = message.as_ref().len();
         match self.peers.link_mut(peer) {
             Some(link)
                 if link.is_holding
                     && bytes <= MAX_PACKED_BYTES
-                    && pack::HEAD_BYTES + link.backlog_bytes + bytes <= pack_bytes
+                    && pack::HEAD_BYTES + link.backlog_bytes + bytes <= self.max_pack_bytes
                     && link.backlog.len() < FIRST_PACK_MESSAGES.max(link.burst / 2) =>
             {
                 link.burst += 1;
                 link.push(tag, message, bytes);
                 self.counters.held_messages += 1;
+                Ok(())
             }
-            _ => self.enqueue_apart(peer, tag, message),
+            _ => Err(message),
         }
     }
 
-    /// For a message that does not join a pack which is being held.
+    /// Takes a message that could not go at once. It comes back in a batch when the device has it.
     #[inline(never)]
-    fn enqueue_apart(&mut self, peer: PeerId, tag: u8, message: C::Message) {
+    pub fn enqueue(&mut self, peer: PeerId, tag: u8, message: C::Message) {
+        debug_assert!(!self.needs_card(peer));
+        let Err(message) = self.join_pack(peer, tag, message) else { return };
         if self.peers[peer].health != Health::Alive {
             return self.ready.sent.push((message, Outcome::Unreachable));
         }
@@ -207,18 +215,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.ready.sent.push((message, Outcome::Done));
     }
 
-    #[inline]
-    pub fn has_backlog(&self, peer: PeerId) -> bool {
-        self.peers.link(peer).is_some_and(|link| !link.backlog.is_empty())
-    }
-
     pub fn is_congested(&self, peer: PeerId) -> bool {
         self.peers.link(peer).is_some_and(|link| link.backlog_bytes >= CONGESTED_BYTES)
-    }
-
-    #[inline]
-    fn max_pack_bytes(&self) -> usize {
-        self.plan.config.max_message_bytes().min(MAX_PACK_BYTES)
     }
 
     /// Whether a message should wait for company.
@@ -326,15 +324,15 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// Sends one frame: the first message, with as many of the next as can share it.
     fn send_from_backlog(&mut self, peer: PeerId) -> Result<(), Wait> {
         let link = self.peers.link(peer).expect("the peer is in use");
-        let Queued { tag, ref message } = link.backlog[0];
+        let Queued { tag, bytes: first_bytes, .. } = link.backlog[0];
         let alike = link
             .backlog
             .iter()
             .take_while(|queued| self.plan.config.coalescing && queued.tag == tag)
-            .map(|queued| queued.message.as_ref().len())
+            .map(|queued| queued.bytes as usize)
             .take_while(|&bytes| bytes <= MAX_PACKED_BYTES);
-        let (count, bytes) = match pack::measure(alike, self.max_pack_bytes()) {
-            (0 | 1, _) => (1, message.as_ref().len()),
+        let (count, bytes) = match pack::measure(alike, self.max_pack_bytes) {
+            (0 | 1, _) => (1, first_bytes as usize),
             pack => pack,
         };
         let path = self.choose_path(link, bytes)?;
@@ -355,7 +353,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             self.counters.packed_messages += count as u64;
             self.counters.header_bytes += (bytes - message_bytes) as u64;
         }
-        let last_bytes = backlog[count - 1].message.as_ref().len();
+        let last_bytes = backlog[count - 1].bytes as usize;
         let earlier_bytes = if count == 1 { 0 } else { bytes - pack::HEAD_BYTES - last_bytes };
         self.ready
             .sent

@@ -237,7 +237,7 @@ impl World {
         let is_swap = matches!(action, Action::Atomic(Atomic::CompareSwap { .. }));
         let transfer = Transfer {
             action,
-            memory: Piece::new(&local, 0..length),
+            memory: Rc::new(Piece::new(&local, 0..length)),
             remote_address: remote.address + if is_swap { 8 } else { 0 },
             remote_keys: remote.keys.map(|key| key.unwrap_or(0)),
         };

@@ -136,7 +136,7 @@ impl Rail {
 
 impl Fabric for Simulated {
     type Buffer = Piece;
-    type Memory = Piece;
+    type Memory = Rc<Piece>;
     type QueuePair = QueuePair;
     type SharedQueue = Rc<Queue>;
     type Caller = Caller;
@@ -252,9 +252,8 @@ impl Fabric for Simulated {
             Data::None => (None, None),
             Data::Inline(bytes) => (Some(bytes.to_vec()), None),
             Data::Memory { memory, range, inline: true } => (Some(memory.copy(range)), None),
-            Data::Buffer(memory, range) | Data::Memory { memory, range, .. } => {
-                (None, Some(memory.post(queue_pair.rail, range)))
-            }
+            Data::Memory { memory, range, .. } => (None, Some(memory.post(queue_pair.rail, range))),
+            Data::Buffer(buffer, range) => (None, Some(buffer.post(queue_pair.rail, range))),
         };
         if let (Some(forge), Some(bytes)) = (&mut *self.host.forger.borrow_mut(), &mut inline) {
             forge(operation, bytes);
@@ -447,7 +446,7 @@ impl Fabric for Simulated {
         Some(self.host.space.clone().atomic(at.address, model_atomic(operation)))
     }
 
-    fn store_result(&mut self, memory: &Piece, value: u64) {
+    fn store_result(&mut self, memory: &Rc<Piece>, value: u64) {
         memory.area.write(0, &value.to_ne_bytes());
     }
 }
