@@ -182,10 +182,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             (Step::Full, State::Dialing) => self.suspect(id, Fault::PeerFull),
             (Step::AtLimit, State::Dialing) => self.suspect(id, Fault::PeerAtLimit),
             (Step::Closing, State::Dialing) => self.part_from(peer),
-            (Step::HangUp, State::Dialing | State::Answering) if hello.serial == 0 => {
-                self.suspect(id, Fault::Disconnected);
-            }
-            (Step::HangUp, state) if is_partner || state == State::Dialing => {
+            (Step::HangUp, state)
+                if is_partner
+                    || state == State::Dialing
+                    || (state == State::Answering && hello.serial == 0) =>
+            {
                 self.suspect(id, Fault::Disconnected);
             }
             _ => {}
