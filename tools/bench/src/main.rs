@@ -102,7 +102,7 @@ fn time<'a>(site: &'a Site, options: &Options, programs: &'a Programs) -> Result
         true => validation::run(site, programs)?,
         false => Vec::new(),
     };
-    let rounds = options.rounds.unwrap_or(if site.pace() == Pace::Native { 5 } else { 3 });
+    let rounds = options.rounds.unwrap_or(if site.pace() == Pace::Native { 11 } else { 5 });
     let campaign = Campaign::run(site, programs, measures, rounds)?;
     let rows = Row::all(&campaign.measures, &campaign.runs);
     Ok(Report { checks, campaign, rows, idle: None })

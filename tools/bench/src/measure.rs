@@ -111,18 +111,18 @@ pub enum Pace {
 
 /// The smallest and the largest size of a job, then its iterations at each pace.
 const JOBS: [(Kind, u64, u64, u32, u32); 12] = [
-    (Rate, 8, 8, 8000, 80),
-    (Latency, 8, 8 * KIB, 10_000, 150),
-    (Latency, 16 * KIB, MIB, 300, 4),
-    (Bandwidth, 1, 8 * KIB, 600, 8),
-    (Bandwidth, 16 * KIB, MIB, 15, 2),
-    (Bibw, 64 * KIB, MIB, 8, 1),
-    (Allreduce, 8, KIB, 10_000, 80),
-    (Alltoall, 8, KIB, 10_000, 80),
-    (Put, 8, 8, 100_000, 600),
-    (Get, 8, 8, 100_000, 600),
-    (FetchAndOp, 8, 8, 50_000, 400),
-    (LatencyMt, 8, 8, 100_000, 600),
+    (Rate, 8, 8, 8000, 400),
+    (Latency, 8, 8 * KIB, 10_000, 400),
+    (Latency, 16 * KIB, MIB, 300, 8),
+    (Bandwidth, 1, 8 * KIB, 600, 25),
+    (Bandwidth, 16 * KIB, MIB, 15, 4),
+    (Bibw, 64 * KIB, MIB, 8, 2),
+    (Allreduce, 8, KIB, 10_000, 250),
+    (Alltoall, 8, KIB, 10_000, 250),
+    (Put, 8, 8, 100_000, 2000),
+    (Get, 8, 8, 100_000, 2000),
+    (FetchAndOp, 8, 8, 50_000, 800),
+    (LatencyMt, 8, 8, 100_000, 2000),
 ];
 
 /// One MPI job, which times every power of two in a range of sizes.

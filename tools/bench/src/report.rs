@@ -182,12 +182,13 @@ impl Report<'_> {
         let Campaign { site, rounds, runs, probe, .. } = &self.campaign;
         writeln!(
             f,
-            "- Two ranks, each bound to a core and never yielding. Rounds: {rounds}. In each, the \
+            "- Two ranks, each bound to a core and {} when idle. Rounds: {rounds}. In each, the \
              contenders take turns at every measure; a figure is the median.\n\
              - No contender has shared memory or TCP. A run counts only if the device itself counted \
              at least one packet or request for each iteration.\n\
              - One-sided figures are of one operation and a flush, on a created window{}. \
              latency-mt is MPI_THREAD_MULTIPLE with one thread in each rank.",
+            if site.ranks_yield() { "yielding" } else { "spinning" },
             if *site.place == Place::Adapter { ", between two daemons" } else { "" },
         )?;
         let Some(probe) = probe else { return Ok(()) };

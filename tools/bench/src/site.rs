@@ -62,6 +62,11 @@ impl<'a> Site<'a> {
         if is_slow { Pace::Emulated } else { Pace::Native }
     }
 
+    /// A kernel's software device needs the CPUs that the ranks would spin on, whoever drives it.
+    pub fn ranks_yield(&self) -> bool {
+        self.pace() == Pace::Emulated
+    }
+
     /// Says what kind of device it is, for every table and plot.
     pub fn label(&self) -> String {
         match self.place {
@@ -90,7 +95,8 @@ impl<'a> Site<'a> {
             }
             _ => self.mpi.prepare_launch(mpirun, &self.bed)?,
         };
-        mpirun = mpirun.args(["-n", "2", "--mca", "mpi_yield_when_idle", "0"]);
+        let yields = u8::from(self.ranks_yield()).to_string();
+        mpirun = mpirun.args(["-n", "2", "--mca", "mpi_yield_when_idle", &yields]);
         if kind == Kind::LatencyMt {
             // OSU 7.4's program ends without MPI_Finalize.
             mpirun = mpirun.env("OMPI_MCA_orte_allowed_exit_without_sync", "1");
