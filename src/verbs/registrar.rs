@@ -219,6 +219,18 @@ mod tests {
         assert_eq!(window.flags(false, true).0, (local | Flags::IBV_ACCESS_REMOTE_ATOMIC).0);
     }
 
+    /// With relaxed ordering, a polled ring or a finished put could show stale bytes.
+    #[test]
+    fn no_registration_asks_for_more_than_access() {
+        let (local_write, remote_read, remote_write, remote_atomic) = (true, true, true, true);
+        let all = Rights { local_write, remote_read, remote_write, remote_atomic };
+        let access = Flags::IBV_ACCESS_LOCAL_WRITE
+            | Flags::IBV_ACCESS_REMOTE_READ
+            | Flags::IBV_ACCESS_REMOTE_WRITE
+            | Flags::IBV_ACCESS_REMOTE_ATOMIC;
+        assert_eq!(all.flags(true, true).0, access.0);
+    }
+
     #[test]
     fn a_software_atomic_reaches_only_whole_aligned_words_under_its_key() {
         let mut words = [1u64, 2, 3, 4];

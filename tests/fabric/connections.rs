@@ -155,7 +155,10 @@ pub fn a_repeated_step_arrives_again(options: Options) {
 }
 
 pub fn settings_reach_the_queue_pair(options: Options) {
+    let is_infiniband = End::open(&options).port().link == Link::InfiniBand;
     let options = Options {
+        // The second in the software adapter's table.
+        pkey: is_infiniband.then_some(0x8108),
         service_level: Some(3),
         traffic_class: Some(106),
         timeout_exponent: 17,
@@ -173,7 +176,7 @@ pub fn settings_reach_the_queue_pair(options: Options) {
         assert_eq!((found.mtu_bytes, found.traffic_class), (1024, 106));
         assert_eq!((found.timeout_exponent, found.retry_count, found.min_rnr_timer), (17, 5, 9));
         match pair.ends[ACTIVE].port().link {
-            Link::InfiniBand => assert_eq!(found.service_level, 3),
+            Link::InfiniBand => assert_eq!((found.service_level, found.pkey_index), (3, 1)),
             // Soft-RoCE does not keep the service level.
             _ => assert!(found.hop_limit > 1, "no router would forward it"),
         }

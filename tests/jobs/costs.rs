@@ -1,6 +1,8 @@
 //! What a message costs, in counts: requests, completions, header bytes and pinned memory.
 
-use crate::stage::{Cases, MIB, On, on_beds};
+use bed::Job;
+
+use crate::stage::{Cases, HOST_MPI, MIB, On, on_beds};
 
 const MESSAGES: u64 = 3200;
 
@@ -35,6 +37,18 @@ fn a_message_has_at_most_six_bytes_of_header(on: On) {
         let (bytes, messages) = (summary.total("header_bytes"), summary.total("messages_sent"));
         assert!((messages..=6 * messages).contains(&bytes), "{summary:?}");
     }
+}
+
+on_beds!(the_plugin_allocates_nothing_in_steady_state: adapter; full soft_roce);
+fn the_plugin_allocates_nothing_in_steady_state(on: On) {
+    let source = bed::workspace().join("tests/jobs/files/count_allocations.c");
+    let rounds = if on.is_emulated() { 50 } else { 2000 };
+    let job = Job::new(&HOST_MPI, HOST_MPI.compile(&[source]).unwrap()).arg(rounds.to_string());
+    let output = on.run(&job).checked().unwrap();
+    let counts: Vec<u64> = output.stdout.split_whitespace().map(|n| n.parse().unwrap()).collect();
+    let [warming, steady] = counts[..] else { panic!("{output}") };
+    // A list may still reach a new length, but only a few times however long the job runs.
+    assert!(warming > 64 && steady <= 8, "{output}");
 }
 
 on_beds!(two_ranks_pin_at_most_4_mib: adapter soft_roce);

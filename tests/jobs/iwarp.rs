@@ -1,11 +1,10 @@
 //! iWARP between two hosts, where TCP carries the packets and does no timing out of its own.
 
-use std::thread::sleep;
-use std::time::Duration;
-
 use crate::network::{Held, Network, assert_stopped_saying};
 use crate::one_sided::ATOMICS;
-use crate::outages::{EXCHANGE, outwait_a_computing_peer, within};
+use crate::outages::{
+    EXCHANGE, outwait_a_computing_peer, survive_three_seconds_without_packets, within,
+};
 use crate::stage::{Cases, assert_unused, assert_used, take_turn};
 
 const IMPATIENT: &str = "probe_interval=0.5 connect_timeout=2";
@@ -72,13 +71,7 @@ fn a_lost_peer_is_noticed_by_default() {
 #[test]
 #[ignore = "the same wait is in the quick tests for RoCE"]
 fn three_seconds_without_packets_are_survived() {
-    let (cases, network) = (Cases::new(EXCHANGE), Network::iwarp());
-    let _turn = take_turn();
-    let job = Held::start(&cases, network.bed);
-    network.impair("loss 100%");
-    sleep(Duration::from_secs(3));
-    assert!(network.mend() > 0);
-    assert_used(&job.finish(), "gets");
+    survive_three_seconds_without_packets(&Network::iwarp());
 }
 
 #[test]

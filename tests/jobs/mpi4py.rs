@@ -22,6 +22,9 @@ const ONE_DAEMON_ON_5: [&str; 3] = [
     "test_comm_inter",
 ];
 
+/// Debian 13's `mpirun` crashes in PMIx on any `MPI_Comm_spawn_multiple`, over shared memory too.
+const NEVER_ON_5: [&str; 2] = ["-x", "TestSpawnMultiple"];
+
 /// Runs what `selection` picks as arguments of mpi4py's `test/main.py`: by default, everything.
 fn job(mpi: &OpenMpi, selection: &[&str]) -> Job {
     let _turn = take_turn();
@@ -43,7 +46,8 @@ fn pass(job: Job, on: On, ranks: usize) -> Summary {
 fn whole_suite(mpi: &OpenMpi, ranks: usize) {
     let mut selection = Vec::new();
     if mpi.is_5_or_later() {
-        assert_used(&pass(job(mpi, &ONE_DAEMON_ON_5), On::Adapter, ranks), "messages_received");
+        let on_one_node = job(mpi, &ONE_DAEMON_ON_5).args(NEVER_ON_5);
+        assert_used(&pass(on_one_node, On::Adapter, ranks), "messages_received");
         selection.extend(ONE_DAEMON_ON_5.iter().flat_map(|name| ["-x", name]));
     }
     let summary = pass(job(mpi, &selection), On::TwoNodeAdapter, ranks);

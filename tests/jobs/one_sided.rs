@@ -5,7 +5,7 @@ use crate::stage::{Cases, On, assert_unused, assert_used, on_beds};
 
 pub const WINDOWS: &str = "created_window allocated_window strided_window_access";
 pub const ATOMICS: &str = "fetch_and_add fetch_and_add_under_lock compare_and_swap accumulate \
-    exclusive_lock other_operations compare_and_swap_in_allocated_window";
+    exclusive_lock other_operations unaligned_word compare_and_swap_in_allocated_window";
 
 pub fn scale(on: On) -> &'static str {
     if on.is_emulated() { "count=10 largest=40000" } else { "count=300 largest=1000000" }

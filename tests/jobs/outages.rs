@@ -78,15 +78,19 @@ fn a_path_that_drops_large_frames_is_suspected_and_the_remedy_works() {
     network.summary(&cases.set("mtu=1024"));
 }
 
-#[test]
-fn three_seconds_without_packets_are_survived() {
-    let (cases, network) = (Cases::new(EXCHANGE), Network::roce());
+pub fn survive_three_seconds_without_packets(network: &Network) {
+    let cases = Cases::new(EXCHANGE);
     let _turn = take_turn();
     let job = Held::start(&cases, network.bed);
     network.impair("loss 100%");
     sleep(Duration::from_secs(3));
     assert!(network.mend() > 0);
     assert_used(&job.finish(), "gets");
+}
+
+#[test]
+fn three_seconds_without_packets_are_survived() {
+    survive_three_seconds_without_packets(&Network::roce());
 }
 
 #[test]
@@ -129,14 +133,13 @@ fn a_killed_host_is_noticed_by_a_sender_and_by_a_rank_that_only_receives() {
     let bed = boot(&Guests::two());
     let _turn = take_turn();
     let jobs = cases.map(|cases| Held::start(&cases, &bed));
+    // `mpirun` waits for the dead host's daemon until TCP gives up, by default after 15 minutes.
+    bed.shell(Host::First, "echo 3 >/proc/sys/net/ipv4/tcp_retries2").unwrap();
     bed.kill(Host::Second).unwrap();
-    // Open MPI's launcher then waits for the dead host's daemon, so the jobs' end is not awaited.
     for job in jobs {
-        job.running.wait_for("btl/verbs lost a peer").unwrap();
-        let stderr = job.running.stderr();
-        let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("btl_verbs:")).collect();
-        let [error] = errors[..] else { panic!("not one error: {stderr}") };
-        assert!(lost_between_guests().iter().all(|word| error.contains(word)), "{error}");
+        let output = job.output();
+        assert_stopped_saying(&output, &lost_between_guests());
+        assert_eq!(complaints(&output).len(), 1, "{output}");
     }
 }
 
@@ -194,7 +197,7 @@ fn fault_tolerant_survivors_go_on_when_only_the_transport_sees_the_death() {
     job.release();
     job.running.wait_for("survived").unwrap();
     network.on(Host::Second, "tc qdisc delete dev control root");
-    // Finalize is not awaited: across hosts, it has been seen to wait for ever after such a death.
+    // Across hosts, 5.0.7's MPI_Finalize never returns after a death, over TCP either.
     let stderr = job.running.stderr();
     let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("btl_verbs:")).collect();
     assert!((1..=2).contains(&errors.len()), "{stderr}");

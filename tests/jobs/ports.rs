@@ -3,7 +3,7 @@
 use bed::{Driver, Host, Rank, Summary};
 
 use crate::network::Network;
-use crate::stage::Cases;
+use crate::stage::{Cases, On};
 
 const LARGE_BYTES: u64 = 400_000;
 
@@ -91,6 +91,29 @@ fn subnet_filters_choose_the_ports() {
         let summary = network.summary(&traffic().set(filter));
         assert_gids(&summary, "::ffff:198.18.1.1", "::ffff:198.18.1.2");
     }
+}
+
+#[test]
+#[ignore = "slow in guests"]
+fn a_rank_prefers_the_port_on_its_numa_node() {
+    let network = two_ports();
+    // A guest has one node, so rxe0 is made to name CPUs that no rank has.
+    network.on_both(
+        "device=$(realpath /sys/class/infiniband/rxe0) far=$(mktemp -d)
+         mkdir $far/device; echo f000 >$far/device/local_cpus
+         mount -t overlay far -o lowerdir=$far:$device $device",
+    );
+    let [near, any] = ["max_btls=1", "max_btls=1 ignore_locality=1"]
+        .map(|settings| network.summary(&traffic().set(settings)));
+    network.on_both("umount /sys/class/infiniband/rxe0/");
+    assert_gids(&near, "::ffff:198.18.1.1", "::ffff:198.18.1.2");
+    assert_gids(&any, "::ffff:198.18.0.1", "::ffff:198.18.0.2");
+}
+
+#[test]
+fn a_job_runs_in_a_partition_of_its_own() {
+    let summary = traffic().set("pkey=0x8108").summary(On::Adapter);
+    assert_eq!(summary.rank(1).ports[0].rdma_bytes, LARGE_BYTES);
 }
 
 /// The place of an IPv4 address in the GID table of `rxe0`.

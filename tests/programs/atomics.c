@@ -147,6 +147,22 @@ CASE(other_operations) {
     free(words.memory);
 }
 
+/* A device ends the connection over an atomic on such a word, so these must be declined too. */
+CASE(unaligned_word) {
+    enum { OFFSET = 3 };
+    int64_t memory[2] = {0}, step = 5, before, total;
+    MPI_Win window;
+    MPI_Win_create(memory, sizeof memory, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    for (int i = 0; i < job.count; i++) fetch_and(MPI_SUM, step, OWNER, OFFSET, window);
+    MPI_Barrier(WORLD);
+    total = step * job.count * job.size;
+    MPI_Compare_and_swap(&total, &total, &before, MPI_INT64_T, OWNER, OFFSET, window);
+    MPI_Win_unlock_all(window);
+    CHECK_EQUAL(before, total);
+    MPI_Win_free(&window);
+}
+
 /* The owner makes no MPI call until its own memory shows that every other rank is done. */
 CASE(target_computes) {
     enum { TICKETS, FINISHED, FIRST_SLOT };

@@ -24,7 +24,8 @@ const DEVICE_FILE: &CStr = c"/dev/infiniband/soft0";
 const VENDOR_AND_PART: (u32, u32) = (0x2c9, 4119);
 const GUID_BASE: u64 = 0x0200_0000_0000_0000;
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
-const DEFAULT_PKEY: u16 = 0xffff;
+/// The default partition and one more.
+pub const PKEYS: [u16; 2] = [0xffff, 0x8108];
 const GID_TYPE_IB: u32 = 0;
 const LINK_LAYER_INFINIBAND: u8 = 1;
 const PHYSICAL_LINK_UP: u8 = 5;
@@ -178,7 +179,7 @@ unsafe extern "C" fn ibv_query_device(_: *mut ibv_context, out: *mut ibv_device_
         max_srq: objects,
         max_srq_wr: depth,
         max_srq_sge: sges,
-        max_pkeys: 1,
+        max_pkeys: PKEYS.len() as u16,
         phys_port_cnt: SETTINGS.ports,
         ..zeroed()
     };
@@ -196,7 +197,7 @@ unsafe extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, out: *mut u8)
             active_mtu: ibv_mtu::IBV_MTU_4096,
             gid_tbl_len: 1,
             max_msg_sz: SETTINGS.profile.max_message_bytes,
-            pkey_tbl_len: 1,
+            pkey_tbl_len: PKEYS.len() as u16,
             lid,
             sm_lid: 1,
             max_vl_num: 1,
@@ -276,9 +277,9 @@ unsafe extern "C" fn ibv_query_pkey(
     index: c_int,
     out: *mut u16,
 ) -> c_int {
-    let exists = if index == 0 { port_index(port) } else { Err(libc::EINVAL) };
+    let pkey = port_index(port).and(PKEYS.get(index as usize).ok_or(libc::EINVAL));
     // SAFETY: the crate's contract.
-    zero_or_minus_one(exists.map(|_| unsafe { out.write(DEFAULT_PKEY.to_be()) }))
+    zero_or_minus_one(pkey.map(|pkey| unsafe { out.write(pkey.to_be()) }))
 }
 
 /// No page is pinned, so `fork` needs no preparation.

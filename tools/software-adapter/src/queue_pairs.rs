@@ -10,7 +10,7 @@ use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use rdma_sys::{ibv_mtu, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_init_attr};
 
 use crate::adapter::lock;
-use crate::discovery::port_index;
+use crate::discovery::{PKEYS, port_index};
 use crate::events::{Subject, retire};
 use crate::resources::release_if;
 use crate::settings::SETTINGS;
@@ -137,14 +137,12 @@ fn merge(old: &ibv_qp_attr, given: &ibv_qp_attr, mask: Mask) -> ibv_qp_attr {
 
 fn translate(attributes: &ibv_qp_attr) -> Result<QpAttributes, Errno> {
     let mtus = ibv_mtu::IBV_MTU_256..=ibv_mtu::IBV_MTU_4096;
-    if attributes.pkey_index != 0
-        || attributes.ah_attr.sl > 15
-        || !mtus.contains(&attributes.path_mtu)
-    {
+    if attributes.ah_attr.sl > 15 || !mtus.contains(&attributes.path_mtu) {
         return Err(libc::EINVAL);
     }
     Ok(QpAttributes {
         port_index: port_index(attributes.port_num)?,
+        pkey: *PKEYS.get(usize::from(attributes.pkey_index)).ok_or(libc::EINVAL)?,
         qkey: attributes.qkey,
         access: Access(attributes.qp_access_flags),
         remote_lid: attributes.ah_attr.dlid,
