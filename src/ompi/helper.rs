@@ -1,28 +1,36 @@
 //! The helper thread. It sleeps on the device's events and the transport's timers, and never calls
 //! into Open MPI.
 
-use std::io;
+use std::ffi::c_void;
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::sync::{Barrier, Mutex};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{io, ptr};
 
 use super::state::{self, State};
 use super::{guard, report};
 use crate::verbs::Waiter;
 
-static HELPER: Mutex<Option<(JoinHandle<()>, Waiter)>> = Mutex::new(None);
+static HELPER: Mutex<Option<(libc::pthread_t, Waiter)>> = Mutex::new(None);
 
-/// A starting thread maps memory, and a component that starts after this one, such as UCX, may
-/// rewrite the code of `mmap` and `munmap` under it. So init waits until the thread has started.
+/// A thread's first allocation maps memory, and a component that starts after this one, such as
+/// UCX, may rewrite the code of `mmap` and `munmap` under it. So init waits for that allocation.
 static STARTED: Barrier = Barrier::new(2);
 
-/// The thread runs for as long as the state exists.
+/// The thread runs for as long as the state exists. It is not a `std::thread`, which takes the
+/// loader's lock to start, and so would hang a library that uses MPI while it is being loaded.
 pub fn start(waiter: Waiter) -> io::Result<()> {
-    let (builder, its_waiter) = (thread::Builder::new().name("btl_verbs".into()), waiter.clone());
-    let thread = without_signals(|| builder.spawn(move || guard(|| run(&its_waiter))))?;
-    STARTED.wait();
+    let mut thread = 0;
+    // SAFETY: `thread` is writable, and `main` does not use its argument.
+    let status = without_signals(|| unsafe {
+        libc::pthread_create(&mut thread, ptr::null(), main, ptr::null_mut())
+    });
+    if status != 0 {
+        return Err(io::Error::from_raw_os_error(status));
+    }
     *HELPER.lock().expect("not poisoned") = Some((thread, waiter));
+    STARTED.wait();
     Ok(())
 }
 
@@ -31,8 +39,21 @@ pub fn join() {
     let helper = HELPER.lock().expect("not poisoned").take();
     if let Some((thread, waiter)) = helper {
         waiter.wake();
-        thread.join().expect("a panic ends the process");
+        // SAFETY: the thread was started, and only one caller can have taken it.
+        unsafe { libc::pthread_join(thread, ptr::null_mut()) };
     }
+}
+
+extern "C" fn main(_: *mut c_void) -> *mut c_void {
+    guard(|| {
+        // SAFETY: the name is a literal, within the limit of 15 bytes.
+        unsafe { libc::pthread_setname_np(libc::pthread_self(), c"btl_verbs".as_ptr()) };
+        black_box(Box::new(0));
+        let waiter = state::lock().transport.fabric().waiter();
+        STARTED.wait();
+        run(&waiter);
+    });
+    ptr::null_mut()
 }
 
 /// A new thread inherits the mask, so the program's signals go on reaching its own threads.
@@ -49,7 +70,6 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 }
 
 fn run(waiter: &Waiter) {
-    STARTED.wait();
     let start = Instant::now();
     let mut watch = StallWatch::default();
     let mut has_events = true;

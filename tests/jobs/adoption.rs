@@ -3,13 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use bed::{Job, OpenMpi};
+use bed::Job;
 
-use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, take_turn};
-
-fn both_series() -> [&'static OpenMpi; 2] {
-    [&HOST_MPI, &DEBIAN_13_MPI]
-}
+use crate::stage::{Cases, HOST_MPI, On, both_series, take_turn};
 
 #[test]
 fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {

@@ -4,7 +4,7 @@ use std::process;
 
 use bed::{Job, OpenMpi};
 
-use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, take_turn};
+use crate::stage::{HOST_MPI, On, both_series, take_turn};
 
 const COMPONENT: &str = "mca_btl_verbs_component";
 
@@ -15,10 +15,6 @@ mpi = ctypes.CDLL('libmpi.so.40', ctypes.RTLD_LOCAL)
 world = ctypes.byref(ctypes.c_char.in_dll(mpi, 'ompi_mpi_comm_world'))
 assert mpi.MPI_Init(None, None) == mpi.MPI_Barrier(world) == mpi.MPI_Finalize() == 0
 ";
-
-fn both_series() -> [&'static OpenMpi; 2] {
-    [&HOST_MPI, &DEBIAN_13_MPI]
-}
 
 fn inspect(mpi: &OpenMpi, tool: &str, options: &[&str]) -> String {
     let _turn = take_turn();
@@ -49,6 +45,16 @@ fn nothing_of_open_mpi_is_bound_at_load() {
         assert!(!lazy.is_empty() && eager.is_empty(), "{}: {eager:#?}", mpi.version());
         assert!(!inspect(mpi, "readelf", &["--dynamic"]).contains("NOW"));
     }
+}
+
+#[test]
+fn a_library_can_use_mpi_while_it_is_being_loaded() {
+    let source = bed::workspace().join("tests/jobs/files/mpi_in_a_constructor.c");
+    let library = HOST_MPI.compile_with(&[source], &["-shared", "-fPIC"]).unwrap();
+    let load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).MPI_Finalize()";
+    let job = Job::new(&HOST_MPI, "/usr/bin/python3").args(["-S", "-c", load]).arg(library);
+    let output = On::SoftRoce.run(&job.summary()).checked().unwrap();
+    assert!(output.summary().unwrap().total("messages_received") >= 2, "{output}");
 }
 
 #[test]

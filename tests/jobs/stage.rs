@@ -12,6 +12,10 @@ pub const MIB: u64 = 1 << 20;
 pub static HOST_MPI: LazyLock<OpenMpi> = LazyLock::new(|| OpenMpi::host().unwrap());
 pub static DEBIAN_13_MPI: LazyLock<OpenMpi> = LazyLock::new(|| OpenMpi::debian13().unwrap());
 
+pub fn both_series() -> [&'static OpenMpi; 2] {
+    [&HOST_MPI, &DEBIAN_13_MPI]
+}
+
 /// The shared beds. A test that damages its bed starts one of its own, under [`take_turn`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum On {

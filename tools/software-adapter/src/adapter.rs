@@ -1,7 +1,7 @@
 //! The process's one device, its lock, and the thread that runs it when nobody polls.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Barrier, LazyLock};
+use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
@@ -22,6 +22,7 @@ const SHORT_NAP: Duration = Duration::from_micros(50);
 /// A program that polls this often during a nap is driving the device itself.
 const DRIVING_POLLS: u32 = 8;
 const TICK_INTERVAL: Duration = Duration::from_millis(20);
+const START_PATIENCE: Duration = Duration::from_secs(2);
 const EXIT_PATIENCE: Duration = Duration::from_millis(100);
 
 pub type Model = Device<ProcessMemory, SharedMemoryWire>;
@@ -42,9 +43,6 @@ static ADAPTER: LazyLock<Lock> = LazyLock::new(start);
 static POLLS: AtomicU32 = AtomicU32::new(0);
 /// The process that started the device; a child of `fork` must leave it alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
-/// A starting thread maps memory, and MPI libraries rewrite the code of `mmap` and `munmap` just
-/// after they open a device. So the opener waits until the thread has started.
-static STARTED: Barrier = Barrier::new(2);
 
 #[inline(always)]
 pub fn lock() -> Locked {
@@ -59,6 +57,7 @@ fn start() -> Lock {
     let wire = SharedMemoryWire::default();
     let device = Device::new(SETTINGS.profile, NODE.first_lid(), 0, ProcessMemory, wire);
     OWNER.store(process::id(), Relaxed);
+    let (started, has_started) = mpsc::channel();
     let (mut all, mut before) = (zeroed(), zeroed());
     // SAFETY: the signal sets are valid, and `finish` is a plain function. The thread inherits a
     // full mask, so that it takes none of the program's signals.
@@ -66,15 +65,19 @@ fn start() -> Lock {
         libc::atexit(finish);
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned =
-            thread::Builder::new().name("software-adapter".into()).spawn(|| run_unattended());
+        let spawned = thread::Builder::new().name("software-adapter".into()).spawn(move || {
+            let _ = started.send(());
+            run_unattended();
+        });
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         spawned
     };
     if let Err(error) = spawned {
         die(&format!("cannot start the device's thread: {error}"));
     }
-    STARTED.wait();
+    // A starting thread maps memory, and MPI libraries rewrite the code of `mmap` and `munmap` just
+    // after they open a device. It cannot start at all while a library is being loaded.
+    let _ = has_started.recv_timeout(START_PATIENCE);
     Lock::new(Adapter { device, events: Events::default(), post_calls: 0, started: Instant::now() })
 }
 
@@ -151,7 +154,6 @@ impl Adapter {
 
 /// A panic here must end the process, as one inside a verb does, and `extern "C"` sees to that.
 extern "C" fn run_unattended() {
-    STARTED.wait();
     let (mut last_tick, mut short_naps) = (Instant::now(), 0u32);
     loop {
         let polls = POLLS.load(Relaxed);
