@@ -213,3 +213,32 @@ fn callbacks_may_send_connect_and_call_progress() {
         world.finish();
     }
 }
+
+#[test]
+fn a_callback_that_waits_for_a_transfer_gets_it_however_many_messages_are_held_back() {
+    let mut world = World::new(&Setup::new(Kind::Roce, 2).eager_rdma(EagerRdma::Off));
+    world.connect(1, 0);
+    world.act(0, Step::Compute(Duration::from_secs(1)));
+    let wait_in_a_callback = |world: &mut World| {
+        for _ in 0..100 {
+            world.run_for(Duration::from_millis(1));
+            world.act(0, Step::Progress);
+        }
+    };
+    let peer = world.peer(1, 0);
+    assert!(world.call(1, |transport| transport.send_now(peer, tag::PLAIN, 0, |_| ())));
+    world.run_for(Duration::from_millis(1));
+    let outer = world.call(0, |transport| transport.progress()).unwrap();
+    assert_eq!(outer.arrivals.len(), 1);
+
+    world.plan(1, Step::burst(0, 22, 30_000));
+    wait_in_a_callback(&mut world);
+    world.act(0, Step::Put { to: 1, bytes: 8 });
+    wait_in_a_callback(&mut world);
+    assert!(world.counters(0).messages_received < 17_000);
+    assert_eq!(world.ranks[0].transfers, 0);
+
+    world.call(0, |transport| transport.recycle(outer));
+    world.run();
+    world.finish();
+}

@@ -253,7 +253,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let arrivals = self.ready.arrivals.len();
         if arrivals > 0 {
             if self.lent_batches > 0 && self.lent_arrivals + arrivals > MAX_LENT_ARRIVALS {
-                return None;
+                return self.lend_outcomes();
             }
             self.lent_batches += 1;
             self.lent_arrivals += arrivals;
@@ -261,6 +261,19 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
         let empty = self.spare_batches.pop().unwrap_or_else(Batch::new);
         Some(std::mem::replace(&mut self.ready, empty))
+    }
+
+    /// Everything but the arrivals, since an up-call may be waiting for an outcome.
+    #[cold]
+    fn lend_outcomes(&mut self) -> Option<Box<Batch<F, C>>> {
+        if self.ready.events() == self.ready.loans.len() {
+            return None;
+        }
+        let mut batch = self.spare_batches.pop().unwrap_or_else(Batch::new);
+        std::mem::swap(&mut batch, &mut self.ready);
+        std::mem::swap(&mut batch.arrivals, &mut self.ready.arrivals);
+        std::mem::swap(&mut batch.loans, &mut self.ready.loans);
+        Some(batch)
     }
 
     /// Takes a batch back, in any order, with its arrivals still in it. Sends whatever was held

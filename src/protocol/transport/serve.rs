@@ -20,8 +20,9 @@ const TICK: Duration = Duration::from_millis(2);
 /// quiet spell pays a system call to wake the helper.
 const ATTENTION_SPAN: Duration = Duration::from_millis(250);
 
-/// The most events that one call handles, so that the lock is soon free again.
-const SIGNALS_PER_CALL: usize = 64;
+/// The most signals, and the most dials, that one call handles. Each may cost an adapter's firmware
+/// a millisecond, and the application waits for the lock meanwhile.
+const STEPS_PER_CALL: usize = 4;
 
 /// A timer that has lost its purpose does nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,7 +42,7 @@ pub(super) struct Helper {
     unstarted: Vec<(Duration, Timer)>,
     /// Whether it is serving, or has been woken to.
     is_awake: bool,
-    /// Whether the last call left signals unread, which no new event may announce.
+    /// Whether the last call left signals or dials, which no new event may announce.
     is_behind: bool,
     /// Whether it is ticking.
     is_attentive: bool,
@@ -69,9 +70,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// start, and whenever the fabric wakes the helper or has a signal. `now` never goes back.
     pub fn serve(&mut self, now: Duration, may_have_signals: bool) -> Option<Duration> {
         self.helper.is_awake = true;
-        let mut signals = 0;
+        let (mut signals, mut dials) = (0, 0);
         while (may_have_signals || self.helper.is_behind)
-            && signals < SIGNALS_PER_CALL
+            && signals < STEPS_PER_CALL
             && let Some(signal) = self.fabric.next_signal()
         {
             self.handle_signal(signal);
@@ -87,12 +88,14 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             {
                 helper.timers.pop();
                 self.fire(timer, now);
-            } else if !self.start_next_dial(now) {
+            } else if dials < STEPS_PER_CALL && self.start_next_dial(now) {
+                dials += 1;
+            } else {
                 break;
             }
         }
         self.helper.is_awake = false;
-        self.helper.is_behind = signals == SIGNALS_PER_CALL;
+        self.helper.is_behind = signals.max(dials) == STEPS_PER_CALL;
         if self.helper.is_behind {
             self.wake_helper();
         }

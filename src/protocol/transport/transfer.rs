@@ -81,7 +81,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let goes_at_once = parts == 1 && !link.is_stalled && !link.is_runnable;
         let is_posted =
             goes_at_once && self.post_piece(peer, routes.start, &transfer, &mut whole) == Ok(true);
-        self.submit();
+        if is_posted {
+            self.submit();
+        }
         self.transfers.insert(Unfinished { transfer, cookie, peer, parts, outcome: Outcome::Done });
         self.peers.active(peer).unfinished_transfers += 1;
         self.count_transfer(peer, action);
