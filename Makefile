@@ -21,11 +21,14 @@ C_WARNINGS := -Wall -Wextra -Werror
 .PHONY: build demo bench lint test test-full soak install uninstall package
 .NOTPARALLEL:
 
+is_built_for_mpicc = grep -qsF \
+	"built for $$("$${MPICC:-mpicc}" --showme:version 2>&1 | grep -o 'Open MPI [^ ]*')" \
+	"$$BUILT/libmca_btl_verbs.so"
+
 # Cargo cannot see that the same MPICC now means another Open MPI, as after `module load`.
 build:
 	@tools/install-packages build
-	@grep -qsF "built for $$("$${MPICC:-mpicc}" --showme:version 2>&1 | grep -o 'Open MPI [^ ]*')" \
-		"$$BUILT/libmca_btl_verbs.so" || cargo clean --locked --quiet --release --package btl-verbs
+	@$(is_built_for_mpicc) || cargo clean --locked --quiet --release --package btl-verbs
 	cargo build --locked --release
 
 demo:
@@ -61,7 +64,9 @@ soak:
 	SEEDS="$${SEEDS:-100000}" \
 		cargo test --locked --test simulation -- --ignored --exact seeds::soak --nocapture
 
-install: build
+# Under sudo, the user's Rust is off the path and the user's own build is what is meant.
+install:
+	@{ [ -n "$${SUDO_USER-}" ] && $(is_built_for_mpicc); } || $(MAKE) --no-print-directory build
 	@packaging/install.sh add
 
 uninstall:

@@ -21,6 +21,7 @@ install -D -m 644 -t "$root/usr/share/man/man1" packaging/btl-verbs.1
 gzip -9n "$root/usr/share/man/man1/btl-verbs.1"
 install -D -m 644 -t "$root/usr/share/btl-verbs" mca-params/*.conf
 install -D -m 644 -t "$root/usr/share/doc/btl-verbs" docs/*.md
+install -D -m 644 -t "$root/usr/share/doc/btl-verbs/figures" docs/figures/*.svg
 install -m 644 LICENSE "$root/usr/share/doc/btl-verbs/copyright"
 
 # dpkg-shlibdeps wants a source package around it. It would also warn of each Open MPI symbol,

@@ -112,8 +112,9 @@ pub fn resolve() -> Result<Settings, settings::Error> {
 
 /// Every parameter name that the user has typed, known or not.
 pub fn typed_names() -> Vec<String> {
-    let in_environment = env::vars_os()
-        .filter_map(|(name, _)| Some(name.to_str()?.strip_prefix("OMPI_MCA_")?.to_owned()));
+    let in_environment = env::vars_os().filter_map(|(name, _)| {
+        Some(name.to_str()?.strip_prefix(settings::file::ENVIRONMENT_PREFIX)?.to_owned())
+    });
     let lists: Vec<String> = FILE_LISTS.iter().filter_map(|name| Some(read(name)?.0)).collect();
     let files = lists.iter().flat_map(|list| list.split([',', ':']));
     in_environment.chain(files.flat_map(|file| settings::names_in_file(Path::new(file)))).collect()

@@ -61,10 +61,9 @@ pub fn start(mut settings: Settings) -> bool {
 
 fn describe_settings(settings: &Settings) {
     if report::is_verbose() {
-        let ignored = parameters::typed_names().into_iter().filter_map(|name| {
-            Some(format!("{name} is ignored: {}", settings::why_ignored(&name)?))
-        });
-        report::lines(&settings.effective.iter().cloned().chain(ignored).collect::<Vec<_>>());
+        let effective = settings.effective.iter().map(ToString::to_string);
+        let ignored = settings::ignored(parameters::typed_names().into_iter());
+        report::lines(&effective.chain(ignored).collect::<Vec<_>>());
     }
 }
 

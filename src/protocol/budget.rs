@@ -99,9 +99,14 @@ impl Plan {
 /// The cost of talking to `peers` others over `rails` ports.
 pub fn estimate(plan: &Plan, rails: usize, peers: usize) -> Estimate {
     let queue_pairs = peers * (plan.config.queues.len() + rails);
+    // A peer's messages take one rail, and each rail that carries any has pools of its own.
+    // Under a memlock limit they share what one may have.
+    let further_rails =
+        if plan.pool_limit_bytes.is_some() { 0 } else { rails.min(peers).max(1) - 1 };
+    let further_bytes = further_rails * rail_pool_bytes(&plan.config, peers);
     Estimate {
         queue_pairs,
-        pinned_bytes: pool_bytes(&plan.config, peers),
+        pinned_bytes: pool_bytes(&plan.config, peers) + further_bytes,
         driver_bytes: queue_pairs * QUEUE_PAIR_BYTES + rails * plan.completions * COMPLETION_BYTES,
     }
 }
@@ -118,23 +123,28 @@ pub fn own_buffers(queue: &QueueSpec) -> usize {
     queue.depth + update_reserve(queue.depth, window, reserve) + CONTROL_RESERVE
 }
 
+/// All that a process pins for `peers` whose messages take one rail.
 fn pool_bytes(config: &Config, peers: usize) -> usize {
     let peers = peers.max(1);
-    let receives = config.queues.iter().map(|queue| {
-        (shared_buffers(queue, peers) + own_buffers(queue) * peers)
-            * frame::buffer_bytes(queue.message_bytes)
-    });
+    let own = |queue: &QueueSpec| own_buffers(queue) * frame::buffer_bytes(queue.message_bytes);
+    let rings = match config.eager_rdma {
+        EagerRdma::Off => 0,
+        _ => config.max_eager_rdma.min(peers) * ring::buffer_bytes(config.ring_bytes),
+    };
+    rail_pool_bytes(config, peers) + peers * config.queues.iter().map(own).sum::<usize>() + rings
+}
+
+/// The part of that which belongs to the rail: its shared queues and its send buffers.
+fn rail_pool_bytes(config: &Config, peers: usize) -> usize {
+    let receives = (config.queues.iter())
+        .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
     let sends = pool::class_bytes(config.max_message_bytes()).map(|bytes| {
         let per_lane = send_queue::depth_for(config.signal_batch)
             .min(send_queue::MAX_HELD_BYTES.div_ceil(bytes) + 8);
         let limit = pool::class_limit(bytes, config.send_pool_bytes, config.send_slots);
         limit.min(per_lane * peers * config.queues.len()) * bytes
     });
-    let rings = match config.eager_rdma {
-        EagerRdma::Off => 0,
-        _ => config.max_eager_rdma.min(peers) * ring::buffer_bytes(config.ring_bytes),
-    };
-    receives.chain(sends).sum::<usize>() + rings
+    receives.chain(sends).sum()
 }
 
 fn least(rails: &[Capabilities], limit: impl Fn(&Capabilities) -> usize) -> usize {

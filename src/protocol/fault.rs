@@ -92,6 +92,9 @@ pub enum Fault {
     QueuesDiffer { ours: Vec<u32>, theirs: Vec<u32> },
 }
 
+pub const RAISE_MEMLOCK: &str =
+    "Raise the limit with `ulimit -l unlimited`, in the shell or service that starts the ranks.";
+
 impl Fault {
     /// Whether trying to connect again would be a waste of time.
     pub(super) fn is_lasting(&self) -> bool {
@@ -110,11 +113,10 @@ impl Fault {
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::Device(error) if error.is_of_the_network() => Self::Unanswered.remedy(),
-            Self::Memlock { .. } => {
-                "Raise the limit with `ulimit -l`, in the shell or service that starts the ranks."
-            }
+            Self::Memlock { .. } => RAISE_MEMLOCK,
             Self::Device(_) | Self::PeerFull | Self::TooManyQueuePairs { .. } => {
-                "Check `ulimit -l` and the device's limits on both hosts with `btl-verbs doctor`."
+                "On both hosts, check `ulimit -l` with `btl-verbs doctor`, and the device's limits \
+                 with `ibv_devinfo -v`."
             }
             Self::PeerAtLimit => {
                 "On the peer, raise btl_verbs_cq_size or `ulimit -l`, or use shared or shallower \

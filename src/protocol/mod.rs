@@ -28,5 +28,6 @@ mod transport;
 mod work_id;
 
 pub use batch::{Arrival, Batch, Client, Outcome};
+pub use lane::MAX_LANES;
 pub use peer::PeerId;
 pub use transport::{Action, Staged, Transfer, Transport};

@@ -11,6 +11,9 @@ use super::frame::{OWN_TAG, kind};
 
 const LENGTH_BYTES: usize = 2;
 
+/// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
+pub const MAX_PACKED_BYTES: usize = 2048 + 96;
+
 /// Where the first message starts.
 pub const HEAD_BYTES: usize = 8;
 

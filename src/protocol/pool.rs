@@ -2,6 +2,7 @@
 
 use super::fabric::Buffer;
 use super::frame;
+use super::pack::MAX_PACKED_BYTES;
 
 pub const CLASSES: usize = 3;
 
@@ -10,7 +11,7 @@ const MAX_SLAB_BYTES: usize = 128 << 10;
 
 /// The buffer sizes for messages of up to `max_message_bytes`.
 pub fn class_bytes(max_message_bytes: usize) -> [usize; CLASSES] {
-    [288, 2048 + 96, max_message_bytes]
+    [288, MAX_PACKED_BYTES, max_message_bytes]
         .map(|bytes| frame::buffer_bytes(bytes.min(max_message_bytes)))
 }
 

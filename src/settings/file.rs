@@ -13,9 +13,28 @@ pub const ENVIRONMENT_PREFIX: &str = "OMPI_MCA_";
 pub struct Line {
     /// Counted from 1.
     pub number: usize,
-    /// Whether it is written as `mpirun`'s options.
-    pub has_options: bool,
+    pub style: Style,
     pub item: Item,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// `name = value`
+    Assignment,
+    /// `mpirun`'s options.
+    Options,
+    /// A job script's `export OMPI_MCA_name=value`, which means nothing to Open MPI in a file.
+    Shell,
+}
+
+impl Style {
+    fn of(text: &str) -> Self {
+        match text.starts_with('-') {
+            true => Self::Options,
+            false if variable_name(text).is_some() => Self::Shell,
+            false => Self::Assignment,
+        }
+    }
 }
 
 /// A line holds one item, or several if it is made of options or ends in a comment.
@@ -57,8 +76,8 @@ pub fn parse(text: &str) -> Vec<Line> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     for (text, number) in text.lines().zip(1..) {
         let items = line_items(text.trim(), &mut in_block_comment);
-        let has_options = text.trim().starts_with('-');
-        lines.extend(items.into_iter().map(|item| Line { number, has_options, item }));
+        let style = Style::of(text.trim());
+        lines.extend(items.into_iter().map(|item| Line { number, style, item }));
     }
     lines
 }
@@ -109,8 +128,12 @@ fn split_comment(text: &str) -> (&str, Option<&str>) {
 /// `name = value`, or the shell's `export OMPI_MCA_name=value`.
 fn assignment(text: &str) -> Option<Item> {
     let (name, value) = text.split_once('=')?;
-    let name = name.strip_prefix("export ").unwrap_or(name).trim();
-    parameter(name.strip_prefix(ENVIRONMENT_PREFIX).unwrap_or(name), value)
+    parameter(variable_name(name).unwrap_or(name).trim(), value)
+}
+
+/// What follows `OMPI_MCA_` or `export OMPI_MCA_`.
+fn variable_name(text: &str) -> Option<&str> {
+    text.strip_prefix("export ").unwrap_or(text).trim_start().strip_prefix(ENVIRONMENT_PREFIX)
 }
 
 fn parameter(name: &str, value: &str) -> Option<Item> {

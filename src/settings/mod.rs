@@ -16,7 +16,9 @@ use std::fmt;
 use std::time::Duration;
 
 pub use file::names_in_file;
-pub use names::{OPENIB_PREFIX, PREFIX, RETIRED, misspellings, parameter_named, why_ignored};
+pub use names::{
+    OPENIB_PREFIX, PREFIX, RETIRED, ignored, misspellings, parameter_named, why_ignored,
+};
 pub use queues::{QueueError, parse_receive_queues, receive_queues_text};
 pub use table::{PARAMETERS, Parameter};
 
@@ -36,8 +38,24 @@ pub struct Settings {
     pub warn_nonexistent_if: bool,
     /// Settings that were accepted but are unlikely to be what the user meant.
     pub warnings: Vec<String>,
-    /// One `name = value (origin)` line for each parameter.
-    pub effective: Vec<String>,
+    /// One for each parameter.
+    pub effective: Vec<Effective>,
+}
+
+/// The value that a parameter ends up with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Effective {
+    name: &'static str,
+    value: String,
+    /// `None` for a default.
+    pub origin: Option<String>,
+}
+
+impl fmt::Display for Effective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let origin = self.origin.as_deref().unwrap_or("default");
+        write!(f, "{PREFIX}{} = {} ({origin})", self.name, self.value)
+    }
 }
 
 impl Default for Settings {
@@ -102,6 +120,13 @@ pub struct Given {
     pub origin: String,
 }
 
+impl Given {
+    pub fn asks_for_default(&self) -> bool {
+        let text = value::bare(&self.value);
+        text.is_empty() || text.eq_ignore_ascii_case("auto")
+    }
+}
+
 /// A setting under the name that the user typed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Typed {
@@ -149,10 +174,6 @@ impl Typed {
         value::bare(&self.given.value)
     }
 
-    fn asks_for_default(&self) -> bool {
-        self.text().is_empty() || self.text().eq_ignore_ascii_case("auto")
-    }
-
     fn is_openibs(&self) -> bool {
         self.name.starts_with(OPENIB_PREFIX)
     }
@@ -170,7 +191,7 @@ impl Chosen {
         let mut typed = |name: String| Some(Typed { given: lookup(&name)?, name });
         let found = PARAMETERS.iter().filter_map(|parameter| {
             let typed = parameter.full_names().find_map(&mut typed)?;
-            (!typed.asks_for_default()).then_some((parameter, typed))
+            (!typed.given.asks_for_default()).then_some((parameter, typed))
         });
         let mut chosen = Self(found.collect());
         for pair in RIVALS {
@@ -191,7 +212,7 @@ impl Chosen {
         self.0.iter().find(|(parameter, _)| parameter.name == name).map(|(_, typed)| typed)
     }
 
-    fn describe(&self, parameter: &Parameter, settings: &Settings) -> String {
+    fn describe(&self, parameter: &Parameter, settings: &Settings) -> Effective {
         let typed = self.get(parameter.name);
         let value = match parameter.name {
             "eager_limit" => settings.module.eager_limit.to_string(),
@@ -200,12 +221,11 @@ impl Chosen {
             "receive_queues" => receive_queues_text(&settings.transport.queues),
             _ => typed.map_or(parameter.default, Typed::text).into(),
         };
-        let origin = match typed {
-            None => "default".into(),
-            Some(typed) if typed.is_openibs() => format!("{}, {}", typed.name, typed.given.origin),
-            Some(typed) => typed.given.origin.clone(),
-        };
-        format!("{PREFIX}{} = {value} ({origin})", parameter.name)
+        let origin = typed.map(|typed| match typed.is_openibs() {
+            true => format!("{}, {}", typed.name, typed.given.origin),
+            false => typed.given.origin.clone(),
+        });
+        Effective { name: parameter.name, value, origin }
     }
 }
 

@@ -85,9 +85,13 @@ pub fn why_ignored(name: &str) -> Option<String> {
 
 /// One warning for each name that has our prefix and is none of our parameters.
 pub fn misspellings(names: impl Iterator<Item = String>) -> Vec<String> {
-    let ours: BTreeSet<String> = names.filter(|name| name.starts_with(PREFIX)).collect();
-    let warning = |name: &String| Some(format!("{name} is ignored: {}", why_ignored(name)?));
-    ours.iter().filter_map(warning).collect()
+    ignored(names.filter(|name| name.starts_with(PREFIX)))
+}
+
+/// One line for each name, ours or openib's, that has no effect.
+pub fn ignored(names: impl Iterator<Item = String>) -> Vec<String> {
+    let line = |name: String| Some(format!("{name} is ignored: {}", why_ignored(&name)?));
+    names.collect::<BTreeSet<_>>().into_iter().filter_map(line).collect()
 }
 
 fn nearest(short: &str) -> &'static Parameter {

@@ -129,15 +129,20 @@ fn cpus_in_mask(mask: &str) -> impl Iterator<Item = usize> {
     bits.enumerate().filter_map(|(cpu, set)| set.then_some(cpu))
 }
 
-/// What `ulimit -l` allows this process, or `None` for no limit.
-pub fn memlock_limit_bytes() -> Option<usize> {
+/// What `ulimit -l` says, or `None` for no limit.
+pub fn ulimit_bytes() -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+}
+
+/// The limit that binds this process.
+pub fn memlock_limit_bytes() -> Option<usize> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let is_unlimited = limit.rlim_cur == libc::RLIM_INFINITY
-        || is_exempt_from_memlock(&read("/proc/self/status"), &read("/proc/self/uid_map"));
-    (!is_unlimited).then_some(limit.rlim_cur as usize)
+    ulimit_bytes().filter(|_| {
+        !is_exempt_from_memlock(&read("/proc/self/status"), &read("/proc/self/uid_map"))
+    })
 }
 
 /// The kernel waives the limit for CAP_IPC_LOCK, but not for a user namespace's copy of it.

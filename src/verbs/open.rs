@@ -201,7 +201,7 @@ impl Search<'_> {
         self.survey.unmatched.retain(|entry| !names_it(entry));
         let filter = &self.options.interfaces;
         let reason = if filter.admits(names_it) { reason } else { choice::name_refusal(filter) };
-        self.survey.ports.push(Finding { name, netdev: None, link: None, verdict: Err(reason) });
+        self.survey.ports.push(Finding { name, netdev: None, verdict: Err(reason) });
     }
 
     fn visit_port(&mut self, device: &Arc<Device>, number: u8) {
@@ -225,7 +225,6 @@ impl Search<'_> {
         self.survey.ports.push(Finding {
             name: facts.name(),
             netdev: netdev.map(|netdev| netdev.name.clone()),
-            link: Some(facts.link),
             // A candidate is surplus until its turn comes.
             verdict: Err(choice.clone().err().unwrap_or(Unusable::Surplus)),
         });

@@ -3,9 +3,8 @@
 use thiserror::Error;
 
 use super::host::memlock_limit_bytes;
-use crate::protocol::card::Link;
 use crate::protocol::fabric::{Capabilities, MAX_RAILS};
-use crate::protocol::fault::DeviceError;
+use crate::protocol::fault::{DeviceError, RAISE_MEMLOCK};
 
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
@@ -20,7 +19,6 @@ pub struct Finding {
     /// Such as `mlx5_0:1`, or `mlx5_0` for a device whose ports could not be listed.
     pub name: String,
     pub netdev: Option<String>,
-    pub link: Option<Link>,
     pub verdict: Result<Capabilities, Unusable>,
 }
 
@@ -85,9 +83,7 @@ impl Unusable {
             Self::NoMethod(_) => "Unset btl_verbs_cpc_include and btl_verbs_cpc_exclude.",
             Self::BeyondMaxPorts(_) => "Raise btl_verbs_max_btls, or unset it.",
             Self::Surplus => "Choose the ports with btl_verbs_if_include.",
-            Self::Memlock { .. } => {
-                "Raise the limit with `ulimit -l`, in the shell or service that starts the ranks."
-            }
+            Self::Memlock { .. } => RAISE_MEMLOCK,
             Self::Device(DeviceError { errno: libc::EADDRINUSE, .. }) => {
                 "Listen on another port, or end the program that holds this one."
             }

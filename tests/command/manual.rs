@@ -56,7 +56,7 @@ fn the_tuning_files_are_valid_with_every_suggestion_uncommented() {
         for line in file::parse(&text) {
             match line.item {
                 // Open MPI 5 refuses `name = value` in a file for `--tune`.
-                file::Item::Parameter { name, value } if line.has_options => {
+                file::Item::Parameter { name, value } if line.style == file::Style::Options => {
                     pairs.push((name, value))
                 }
                 other => assert!(matches!(other, file::Item::Blank | file::Item::Comment(_))),

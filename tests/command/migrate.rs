@@ -92,6 +92,31 @@ fn a_setting_that_had_no_effect_gains_none() {
 }
 
 #[test]
+fn an_empty_rival_overrules_nothing() {
+    let rivals = "btl_verbs_if_exclude =\nbtl_openib_if_include = a\n";
+    assert_eq!(settings(rivals), ["btl_verbs_if_exclude =", "btl_verbs_if_include = a"]);
+}
+
+#[test]
+fn a_value_with_spaces_becomes_one_word_for_a_tune_file() {
+    let old = "--mca btl_openib_if_include 'a b' --mca btl_openib_receive_queues 'P, 128 : S, 64k'";
+    let new = ["--mca btl_verbs_if_include a,b", "--mca btl_verbs_receive_queues P,128:S,64k"];
+    assert_eq!(settings(old), new);
+}
+
+#[test]
+fn a_file_that_would_leave_the_plugin_unused_is_pointed_out() {
+    for (old, remark) in [
+        ("btl = ^tcp\nbtl_openib_mtu = 5", "old.conf:2: on Open MPI 4.1, openib may still run"),
+        ("btl_openib_mtu = 5", "old.conf:1: on Open MPI 4.1, openib may still run"),
+        ("btl = openib,self\npml = ucx", "old.conf:2: this leaves out ob1"),
+    ] {
+        assert!(migrate(old).stderr.contains(remark), "{old}: {}", migrate(old).stderr);
+    }
+    assert_eq!(migrate("pml = ob1\nbtl = self,openib\nbtl_openib_mtu = 5").stderr, "");
+}
+
+#[test]
 fn every_bad_line_is_named_and_fails_the_run() {
     let outcome = migrate("btl_openib_ib_timeout = 99\nbtl_openib_mtu 4\nbtl_openib_mtu = 9000\n");
     assert_eq!(outcome.status, Some(1));

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use bed::{Command, Host, OpenMpi, Output};
 use serde_json::Value;
 
-use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, program, take_turn};
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, program, take_turn};
 
 /// The release build, which a guest runs many times faster.
 pub static BTL_VERBS: LazyLock<PathBuf> =
@@ -205,5 +205,56 @@ fn the_estimate_counts_peers_on_other_hosts() {
     assert!(
         per_peer["each_rank"]["pinned_bytes"].as_u64()
             > shared["each_rank"]["pinned_bytes"].as_u64()
+    );
+}
+
+#[test]
+fn a_busy_job_stays_within_its_estimate() {
+    let cases = Cases::new("count=2000 largest=16000 all_flood_all sizes alltoall").ranks(4);
+    let summary = cases.summary(On::Adapter);
+    let _turn = take_turn();
+    let verdict = examine(On::Adapter, doctor("--ranks 4"));
+    let bound = verdict.json["estimate"]["each_rank"]["pinned_bytes"].as_u64().unwrap();
+    for rank in &summary.ranks {
+        assert!(
+            (bound / 4..=bound).contains(&rank.counter("peak_pinned_bytes")),
+            "{bound}: {rank:?}"
+        );
+    }
+}
+
+#[test]
+fn a_job_that_cannot_fit_gets_a_warning() {
+    let _turn = take_turn();
+    let huge = "--ranks 1000000 --per-node 64 --mca btl_verbs_receive_queues P,65536,256,192,128";
+    let verdict = examine(On::Adapter, doctor(huge));
+    verdict.finds("warning", "size", &["this host may need"]).finds("warning", "size", &["262144"]);
+}
+
+#[test]
+fn root_is_told_the_limit_that_binds_other_users() {
+    let _turn = take_turn();
+    let limited = Command::new("prlimit").arg("--memlock=8388608").arg(&*BTL_VERBS).arg("doctor");
+    examine(On::SoftRoce, limited).finds("warning", "memlock", &["8.0 MiB for others"]);
+}
+
+#[test]
+fn lines_that_open_mpi_would_misread_are_pointed_out() {
+    let _turn = take_turn();
+    let home = On::Adapter.bed().fresh_directory().unwrap();
+    fs::create_dir(home.join(".openmpi")).unwrap();
+    let users = "btl = \"self,verbs\"\nexport OMPI_MCA_btl_verbs_require=1\n";
+    fs::write(home.join(".openmpi/mca-params.conf"), users).unwrap();
+    examine(On::Adapter, doctor("-mca pml ob1").env("HOME", &home))
+        .finds("warning", "settings", &["cannot parse", "mca-params.conf:2"])
+        .finds("ok", "settings", &["all at their defaults"])
+        .finds("warning", "BTL", &["leaves out verbs"]);
+
+    fs::write(home.join("tune"), "btl_verbs_mtu = 3\n").unwrap();
+    let on_5 = doctor_with(&DEBIAN_13_MPI, &DEBIAN_13_MPI.plugin().unwrap(), "--tune tune");
+    examine(On::Adapter, on_5.current_dir(&home)).finds(
+        "problem",
+        "settings",
+        &["tune:1", "--mca"],
     );
 }

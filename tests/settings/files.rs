@@ -35,8 +35,11 @@ fn tune_options_and_exports_are_read() {
 
 #[test]
 fn a_line_that_is_no_setting_is_kept_as_unreadable() {
-    let text = "a 1\n--mca b\nmpirun -x c=1\n= 2";
-    assert_eq!(parameters(text), ["1:?a 1", "2:?--mca b", "3:?mpirun -x c=1", "4:?= 2"]);
+    let text = "a 1\n--mca b\nmpirun -x c=1\n= 2\nexport PATH=/opt";
+    assert_eq!(
+        parameters(text),
+        ["1:?a 1", "2:?--mca b", "3:?mpirun -x c=1", "4:?= 2", "5:?export PATH=/opt"]
+    );
 }
 
 #[test]

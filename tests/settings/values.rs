@@ -202,6 +202,7 @@ fn a_timeout_of_hours_is_honoured_with_a_warning() {
 #[test]
 fn effective_settings_show_the_value_in_force_and_its_origin() {
     let effective = accepted(&["openib_eager_limit=56", "verbs_mtu=2k"]).effective;
+    let effective: Vec<_> = effective.iter().map(ToString::to_string).collect();
     assert_eq!(effective.len(), PARAMETERS.len());
     for line in [
         "btl_verbs_eager_limit = 96 (btl_openib_eager_limit, test)",

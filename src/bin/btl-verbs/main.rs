@@ -10,6 +10,7 @@ mod open_mpi;
 mod reference;
 mod sources;
 
+use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -40,7 +41,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let passed = match Arguments::parse().command {
+    // mpirun also takes these with one dash, and job scripts are full of them.
+    let words = env::args_os().map(|word| match word.to_str() {
+        Some(option @ ("-mca" | "-tune")) => format!("-{option}").into(),
+        _ => word,
+    });
+    let passed = match Arguments::parse_from(words).command {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Check(arguments) => check::run(&arguments).map(|()| true),
         Command::Migrate { file } => migrate::run(&file),

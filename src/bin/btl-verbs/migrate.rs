@@ -6,9 +6,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use mca_btl_verbs::settings::file::{self, Item, Line};
+use mca_btl_verbs::settings::file::{self, Item, Line, Style};
 use mca_btl_verbs::settings::{self, OPENIB_PREFIX, PREFIX};
 
+use crate::open_mpi::allows;
 use crate::sources::Sources;
 
 /// Returns whether a job would accept the new file.
@@ -18,6 +19,7 @@ pub fn run(path: &Path) -> Result<bool> {
     for line in &lines {
         migration.translate(line);
     }
+    migration.warn_of_bypass(&lines);
     // Each value may be good and two of them still clash.
     if let (true, Err(error)) = (migration.sound, migration.before.resolve()) {
         migration.fail(&error.to_string());
@@ -74,17 +76,47 @@ impl<'a> Migration<'a> {
             Ok(settings) => settings.warnings.iter().for_each(|text| self.remark(line, text)),
             Err(error) => self.fail(&error.to_string()),
         }
-        let value = value.split(',').map(str::trim).collect::<Vec<_>>().join(",");
+        // A value in a --tune file must be one word.
+        let is_list = parameter.rival().is_some();
+        let words = value.split(|c: char| c.is_whitespace() || (is_list && c == ','));
+        let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+        let value = words.join(if is_list { "," } else { "" });
         self.write(line, &format!("{PREFIX}{}", parameter.name), &value);
+    }
+
+    /// Says so if the new settings could go unused, as the file stands.
+    fn warn_of_bypass(&self, lines: &[Line]) {
+        let is_renamed = |line: &&Line| matches!(&line.item, Item::Parameter { name, .. } if name.starts_with(OPENIB_PREFIX));
+        let list = |name| self.before.get(name).map_or("", |given| given.value.as_str());
+        let (btl, pml) = (list("btl"), list("pml"));
+        let is_btl_replaced = !btl.is_empty() && !btl.starts_with('^');
+        let (keeps_openib, lacks_ob1) =
+            (!is_btl_replaced && allows(btl, "openib"), !allows(pml, "ob1"));
+        if let Some(line) = lines.iter().find(is_renamed).filter(|_| keeps_openib) {
+            let text = "on Open MPI 4.1, openib may still run, now without these settings. \
+                        Exclude it with `btl = ^openib`";
+            eprintln!("{}: {text}", self.place(line));
+        }
+        let sets_pml =
+            |line: &&Line| matches!(&line.item, Item::Parameter { name, .. } if name == "pml");
+        if let Some(line) = lines.iter().rfind(sets_pml).filter(|_| lacks_ob1) {
+            eprintln!(
+                "{}: this leaves out ob1, the only PML that sends over a BTL",
+                self.place(line)
+            );
+        }
     }
 
     /// Renaming an openib setting that had no effect must not give it one.
     fn why_overruled(&self, name: &str) -> Option<String> {
         let parameter =
             settings::parameter_named(name).filter(|_| name.starts_with(OPENIB_PREFIX))?;
-        let stronger = parameter.full_names().take_while(|other| other != name);
+        let mut stronger = parameter.full_names().take_while(|other| other != name);
         let rival = parameter.rival().map(|rival| format!("{PREFIX}{rival}"));
-        let winner = stronger.chain(rival).find(|other| self.before.get(other).is_some())?;
+        let is_in_force =
+            |name: &String| self.before.get(name).is_some_and(|it| !it.asks_for_default());
+        let is_set = |name: &String| self.before.get(name).is_some();
+        let winner = stronger.find(is_set).or(rival.filter(is_in_force))?;
         Some(format!("{winner} takes precedence"))
     }
 
@@ -126,7 +158,7 @@ impl<'a> Migration<'a> {
     /// Keeps the line's own style, where that can hold the value without quotes.
     fn write(&mut self, line: &Line, name: &str, value: &str) {
         let one_word = !value.is_empty() && !value.contains(char::is_whitespace);
-        let text = if line.has_options && one_word {
+        let text = if line.style == Style::Options && one_word {
             format!("--mca {name} {value}")
         } else {
             format!("{name} = {value}")

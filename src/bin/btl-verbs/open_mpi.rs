@@ -74,6 +74,12 @@ impl OpenMpi {
     }
 }
 
+/// Whether a framework's list, such as `self,tcp` or `^ucx`, lets a component run.
+pub fn allows(list: &str, component: &str) -> bool {
+    let is_listed = list.trim_start_matches('^').split(',').any(|name| name == component);
+    list.is_empty() || is_listed != list.starts_with('^')
+}
+
 pub fn user_directory() -> Option<PathBuf> {
     Some(std::env::home_dir()?.join(".openmpi"))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use mca_btl_verbs::settings::file::{self, ENVIRONMENT_PREFIX, Item};
+use mca_btl_verbs::settings::file::{self, ENVIRONMENT_PREFIX, Item, Style};
 use mca_btl_verbs::settings::{self, Given, Settings};
 
 use crate::open_mpi::{OpenMpi, user_directory};
@@ -22,8 +22,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Of a name that is repeated, the last value counts.
     pub fn parameters(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.mca.chunks_exact(2).map(|pair| (pair[0].as_str(), pair[1].as_str()))
+        let pairs = self.mca.chunks_exact(2).map(|pair| (pair[0].as_str(), pair[1].as_str()));
+        pairs.collect::<BTreeMap<_, _>>().into_iter()
     }
 }
 
@@ -32,6 +34,10 @@ pub struct Sources {
     values: BTreeMap<String, Given>,
     /// The names that the site's override file sets.
     forced: Vec<String>,
+    /// The places of lines that Open MPI cannot parse.
+    pub unreadable: Vec<String>,
+    /// The places of `name = value` lines in `--tune` files, which Open MPI 5 refuses.
+    pub tuned_by_assignment: Vec<String>,
 }
 
 impl Sources {
@@ -44,8 +50,17 @@ impl Sources {
         for path in files.iter().rev() {
             this.add_file(path).ok();
         }
+        // Open MPI keeps quotes and trailing comments in a value, which spoils these lists.
+        for name in ["pml", "btl"] {
+            let as_read = open_mpi.and_then(|open_mpi| open_mpi.parameter(name));
+            if let Some((given, value)) = this.values.get_mut(name).zip(as_read) {
+                given.value = value.into();
+            }
+        }
         for path in arguments.tune.iter().rev() {
-            this.add_file(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let assignments =
+                this.add_file(path).with_context(|| format!("cannot read {}", path.display()))?;
+            this.tuned_by_assignment.extend(assignments);
         }
         for (variable, value) in env::vars_os() {
             if let Some(name) = variable.to_string_lossy().strip_prefix(ENVIRONMENT_PREFIX) {
@@ -62,13 +77,23 @@ impl Sources {
         Ok(this)
     }
 
-    fn add_file(&mut self, path: &Path) -> io::Result<()> {
+    /// Returns the places of its `name = value` lines.
+    fn add_file(&mut self, path: &Path) -> io::Result<Vec<String>> {
+        let mut assignments = Vec::new();
         for line in file::read(path)? {
-            if let Item::Parameter { name, value } = line.item {
-                self.set(&name, &value, format!("{}:{}", path.display(), line.number));
+            let place = format!("{}:{}", path.display(), line.number);
+            match (line.item, line.style) {
+                (Item::Unreadable(_), _) | (Item::Parameter { .. }, Style::Shell) => {
+                    self.unreadable.push(place);
+                }
+                (Item::Parameter { name, value }, style) => {
+                    assignments.extend((style == Style::Assignment).then(|| place.clone()));
+                    self.set(&name, &value, place);
+                }
+                _ => {}
             }
         }
-        Ok(())
+        Ok(assignments)
     }
 
     pub fn set(&mut self, name: &str, value: &str, origin: String) {

@@ -10,13 +10,11 @@ use crate::protocol::batch::{Client, Outcome};
 use crate::protocol::fabric::{Buffer, Fabric, Operation};
 use crate::protocol::frame::{HEADER_BYTES, OWN_TAG, PAYLOAD_OFFSET};
 use crate::protocol::lane::{Chore, Lane, LaneId, Role};
-use crate::protocol::pack;
+use crate::protocol::pack::{self, MAX_PACKED_BYTES};
 use crate::protocol::peer::{Health, Link, PeerId, Queued};
 use crate::protocol::pool::Fragment;
 use crate::protocol::send_queue::{Held, Purpose};
 
-/// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
-const MAX_PACKED_BYTES: usize = 2048 + 96;
 pub(super) const MAX_PACK_BYTES: usize = 16 << 10;
 
 /// A burst's first pack leaves with this many, so that the receiver can start on it. Later ones are

@@ -25,7 +25,7 @@ pub struct Meeting {
     stream: TcpStream,
     /// Read on a thread, so that the transport keeps running meanwhile.
     lines: Receiver<String>,
-    has_passed: bool,
+    peer_has_passed: bool,
     pub step_limit: Duration,
 }
 
@@ -56,7 +56,7 @@ impl Meeting {
         thread::spawn(move || {
             reader.lines().map_while(Result::ok).try_for_each(|it| sender.send(it))
         });
-        Ok(Self { stream, lines, has_passed: false, step_limit })
+        Ok(Self { stream, lines, peer_has_passed: false, step_limit })
     }
 
     pub fn exchange(&mut self, ours: &Introduction) -> Result<Introduction> {
@@ -76,17 +76,19 @@ impl Meeting {
     }
 
     /// Whether the other side has passed every step yet. Its failure is an error.
-    pub fn has_passed(&mut self) -> Result<bool> {
+    pub fn peer_has_passed(&mut self) -> Result<bool> {
         match self.lines.try_recv() {
             Ok(line) => match serde_json::from_str::<Option<String>>(&line)? {
-                None => self.has_passed = true,
+                None => self.peer_has_passed = true,
                 Some(error) => {
                     bail!("the other host says: {}", error.replace(char::is_control, " "))
                 }
             },
-            Err(TryRecvError::Disconnected) if !self.has_passed => bail!("the other host hung up"),
+            Err(TryRecvError::Disconnected) if !self.peer_has_passed => {
+                bail!("the other host hung up")
+            }
             Err(_) => {}
         }
-        Ok(self.has_passed)
+        Ok(self.peer_has_passed)
     }
 }

@@ -20,8 +20,8 @@ use meeting::Meeting;
 use session::Session;
 
 const SMALL_BYTES: usize = 64;
-const MTU_SUSPECT: &str = "A small message passed, so a switch on the path probably has a smaller \
-                           MTU. Try again with `--mca btl_verbs_mtu 1024` on both hosts";
+const MTU_SUSPECT: &str = "A small message passed. If this one went unanswered, a switch probably \
+                           has a smaller MTU: try `--mca btl_verbs_mtu 1024` on both hosts";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,7 +49,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let open_mpi = OpenMpi::query(arguments.sources.parameters()).ok();
     let sources = Sources::gather(&arguments.sources, open_mpi.as_ref())?;
     let settings = sources.resolve()?;
-    settings::misspellings(sources.all().keys().cloned()).iter().for_each(|text| warn(text));
+    let misspellings = settings::misspellings(sources.all().keys().cloned());
+    settings.warnings.iter().chain(&misspellings).for_each(|text| warn(text));
     let step_limit = Duration::from_secs(arguments.timeout.into());
     let mut session = Session::new(open(&settings)?, settings.transport, arguments.listen)?;
     let mut meeting = match &arguments.host {

@@ -83,7 +83,8 @@ impl Session {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let (window_address, window_bytes, window_keys) = self.window.offer();
+        let (window_address, window_keys) = self.window.offer();
+        let window_bytes = self.window.part_bytes;
         Introduction {
             card: self.transport.card().encode(),
             window_address,
@@ -104,7 +105,7 @@ impl Session {
         let message_bytes = ours.queue_bytes.last().min(card.queue_bytes.last());
         let peer = Peer {
             message_bytes: message_bytes.map_or(0, |bytes| *bytes as usize),
-            transfer_bytes: theirs.window_bytes.min(self.window.offer().1),
+            transfer_bytes: theirs.window_bytes.min(self.window.part_bytes),
             id: self.transport.add_peer(name, &card).map_err(explain)?,
             token: card.token,
             theirs,
@@ -165,7 +166,7 @@ impl Session {
             let may_have_signals = waiter.wait(Some(POLL_INTERVAL));
             self.transport.serve(self.started.elapsed(), may_have_signals);
             self.progress()?;
-            if let Some(value) = result(self, meeting.has_passed()?) {
+            if let Some(value) = result(self, meeting.peer_has_passed()?) {
                 return Ok(value);
             }
             ensure!(started.elapsed() < limit, "no answer over RDMA in {limit:?}");

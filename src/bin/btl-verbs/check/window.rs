@@ -17,7 +17,7 @@ pub struct Window {
     // Dropped first, so that no device can reach the memory once it is freed.
     registration: Registration,
     start: *mut u8,
-    part_bytes: usize,
+    pub part_bytes: usize,
     _memory: Vec<u8>,
 }
 
@@ -37,9 +37,9 @@ impl Window {
         Ok(Self { registration, start, part_bytes: source.len(), _memory: memory })
     }
 
-    /// The address, size and keys of the part that the peer may use.
-    pub fn offer(&self) -> (u64, usize, [u32; MAX_RAILS]) {
-        (self.start as u64, self.part_bytes, self.registration.remote_keys())
+    /// The address and keys of the part that the peer may use.
+    pub fn offer(&self) -> (u64, [u32; MAX_RAILS]) {
+        (self.start as u64, self.registration.remote_keys())
     }
 
     pub fn put_source(&self) -> Memory {

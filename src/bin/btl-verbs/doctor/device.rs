@@ -1,31 +1,15 @@
 //! The host's side: its ports, and what the locked-memory limit leaves of the pools.
 
-use mca_btl_verbs::protocol::budget::{self, Plan};
+use mca_btl_verbs::protocol::budget::Plan;
 use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::config::Config;
 use mca_btl_verbs::protocol::fabric::Capabilities;
+use mca_btl_verbs::protocol::fault::RAISE_MEMLOCK;
 use mca_btl_verbs::settings::Settings;
 use mca_btl_verbs::verbs;
 
-use super::report::{Estimate, Report, size};
-
-const RAISE_MEMLOCK: &str =
-    "Raise the limit with `ulimit -l unlimited`, in the shell or service that starts the ranks.";
-
-#[derive(Clone, Copy)]
-pub struct JobSize {
-    pub ranks: usize,
-    pub per_node: usize,
-}
-
-impl JobSize {
-    pub fn estimate(self, plan: &Plan, rails: usize) -> Estimate {
-        let Self { ranks, per_node } = self;
-        let budget::Estimate { queue_pairs, pinned_bytes, driver_bytes } =
-            budget::estimate(plan, rails, ranks - per_node);
-        Estimate { ranks, per_node, queue_pairs, pinned_bytes, driver_bytes }
-    }
-}
+use super::estimate::JobSize;
+use super::report::{Report, size};
 
 /// Returns the usable ports.
 pub fn examine_ports(settings: &Settings, report: &mut Report) -> Vec<Capabilities> {
@@ -75,12 +59,17 @@ pub fn examine_memory(
 ) -> Option<Plan> {
     const TOPIC: &str = "memlock";
     let limit_bytes = verbs::memlock_limit_bytes();
-    let limit = limit_bytes.map_or("unlimited".into(), size);
-    if rails.is_empty() {
-        match limit_bytes {
-            None => report.ok(TOPIC, limit),
-            Some(_) => report.warning(TOPIC, limit, RAISE_MEMLOCK),
+    match (limit_bytes, verbs::ulimit_bytes()) {
+        (_, None) => report.ok(TOPIC, "unlimited"),
+        (None, Some(bytes)) => {
+            let text =
+                format!("unlimited for this privileged process, but {} for others", size(bytes));
+            report.warning(TOPIC, text, "Run this again as the user who runs the jobs.");
         }
+        (Some(bytes), _) if rails.is_empty() => report.warning(TOPIC, size(bytes), RAISE_MEMLOCK),
+        (Some(_), _) => {}
+    }
+    if rails.is_empty() {
         return None;
     }
     let expected_peers = (job.ranks - 1).max(1);
@@ -89,20 +78,12 @@ pub fn examine_memory(
     let plan = Plan::fit(&config, rails)
         .map_err(|fault| report.problem(TOPIC, &fault, fault.remedy()))
         .ok()?;
-    match plan.pool_limit_bytes.zip(plan.cache_limit_bytes) {
-        None => report.ok(TOPIC, limit),
-        Some((pool_bytes, cache_bytes)) => {
-            let (pools, cache) = (size(pool_bytes), size(cache_bytes));
-            let text = format!(
-                "{limit}: buffers get {pools}, and windows and uncopied messages share {cache}"
-            );
-            report.warning(TOPIC, text, RAISE_MEMLOCK);
-        }
-    }
-    let Estimate { pinned_bytes, driver_bytes, .. } = job.estimate(&plan, rails.len());
-    if limit_bytes.is_some_and(|limit_bytes| pinned_bytes + driver_bytes > limit_bytes) {
-        let need = size(pinned_bytes + driver_bytes);
-        let text = format!("a rank that talks to every other may need {need}, and would then fail");
+    if let [Some(limit), Some(pools), Some(cache)] =
+        [limit_bytes, plan.pool_limit_bytes, plan.cache_limit_bytes].map(|bytes| bytes.map(size))
+    {
+        let text = format!(
+            "{limit}: buffers get {pools}, and windows and uncopied messages share {cache}"
+        );
         report.warning(TOPIC, text, RAISE_MEMLOCK);
     }
     Some(plan)

@@ -1,6 +1,8 @@
 //! `btl-verbs doctor`: everything on one host that decides whether a job runs over RDMA.
 
 mod device;
+mod estimate;
+mod plugin;
 mod report;
 mod selection;
 
@@ -10,6 +12,7 @@ use mca_btl_verbs::settings::{self, Settings};
 
 use crate::open_mpi::OpenMpi;
 use crate::sources::{self, Sources};
+use estimate::JobSize;
 use report::Report;
 
 #[derive(clap::Args)]
@@ -40,23 +43,31 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     match &open_mpi {
         Ok(open_mpi) => {
             report.ok("Open MPI", open_mpi.version());
-            plugin = selection::find_plugin(open_mpi, &mut report);
+            plugin = plugin::find(open_mpi, &mut report);
         }
         Err(error) => {
             let remedy = "Install Open MPI, or put its bin directory on PATH.";
             report.problem("Open MPI", format!("{error:#}"), remedy);
         }
     }
-    let mut devices = Vec::new();
     if let Some(settings) = examine_settings(&sources, &mut report) {
-        let job = device::JobSize { ranks: ranks as usize, per_node: per_node as usize };
+        let job = JobSize { ranks: ranks as usize, per_node: per_node as usize };
         let rails = device::examine_ports(&settings, &mut report);
         let plan = device::examine_memory(&settings, &rails, job, &mut report);
-        report.estimate = arguments.ranks.and(plan).map(|plan| job.estimate(&plan, rails.len()));
-        devices = rails.into_iter().map(|rail| rail.name).collect();
+        if let Some(plan) = plan {
+            let estimate = job.estimate(&plan, rails.len());
+            estimate.examine(&mut report);
+            report.estimate = arguments.ranks.and(Some(estimate));
+        }
     }
     if let Ok(open_mpi) = &open_mpi {
-        selection::examine_choice(open_mpi, &sources, &devices, &mut report);
+        if let Some(place) =
+            sources.tuned_by_assignment.first().filter(|_| open_mpi.is_5_or_later())
+        {
+            let text = format!("Open MPI 5 refuses `name = value` in a --tune file ({place})");
+            report.problem("settings", text, "Write `--mca name value`.");
+        }
+        selection::examine_choice(open_mpi, &sources, &mut report);
         if let (Some(plugin), true) = (plugin, report.is_ready()) {
             report.mpirun = Some(selection::mpirun_line(open_mpi, &plugin, &arguments.sources));
         }
@@ -67,6 +78,14 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
 
 fn examine_settings(sources: &Sources, report: &mut Report) -> Option<Settings> {
     const TOPIC: &str = "settings";
+    for place in &sources.unreadable {
+        let text = format!("Open MPI cannot parse {place}, and may skip the rest of that file");
+        report.warning(
+            TOPIC,
+            text,
+            "Write `name = value`, or in a --tune file `--mca name value`.",
+        );
+    }
     for (name, given) in sources.all() {
         if let Some(reason) = settings::why_ignored(name) {
             let text = format!("{name} ({}) is ignored: {reason}", given.origin);
@@ -80,8 +99,7 @@ fn examine_settings(sources: &Sources, report: &mut Report) -> Option<Settings> 
     for warning in &settings.warnings {
         report.warning(TOPIC, warning, "Unset it for the default.");
     }
-    let mut changed =
-        settings.effective.iter().filter(|line| !line.ends_with("(default)")).peekable();
+    let mut changed = settings.effective.iter().filter(|it| it.origin.is_some()).peekable();
     if changed.peek().is_none() {
         report.ok(TOPIC, "all at their defaults");
     }

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display};
 
-use serde_json::json;
+use serde_json::{Value, json};
+
+use super::estimate::Estimate;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
@@ -32,13 +34,11 @@ struct Finding {
     remedy: Option<String>,
 }
 
-/// What each rank needs once it has talked to every rank on another host.
-pub struct Estimate {
-    pub ranks: usize,
-    pub per_node: usize,
-    pub queue_pairs: usize,
-    pub pinned_bytes: usize,
-    pub driver_bytes: usize,
+impl Finding {
+    fn json(&self) -> Value {
+        let Self { status, topic, text, remedy } = self;
+        json!({ "status": status.word(), "topic": topic, "text": text, "remedy": remedy })
+    }
 }
 
 #[derive(Default)]
@@ -75,26 +75,10 @@ impl Report {
     }
 
     pub fn json(&self) -> String {
-        let finding = |Finding { status, topic, text, remedy }: &Finding| json!({ "status": status.word(), "topic": topic, "text": text, "remedy": remedy });
-        let estimate = |estimate: &Estimate| {
-            let cost = |ranks: usize| {
-                json!({
-                    "queue_pairs": ranks * estimate.queue_pairs,
-                    "pinned_bytes": ranks.saturating_mul(estimate.pinned_bytes),
-                    "driver_bytes": ranks.saturating_mul(estimate.driver_bytes),
-                })
-            };
-            json!({
-                "ranks": estimate.ranks,
-                "per_node": estimate.per_node,
-                "each_rank": cost(1),
-                "each_node": cost(estimate.per_node),
-            })
-        };
         let report = json!({
             "ready": self.is_ready(),
-            "findings": self.findings.iter().map(finding).collect::<Vec<_>>(),
-            "estimate": self.estimate.as_ref().map(estimate),
+            "findings": self.findings.iter().map(Finding::json).collect::<Vec<_>>(),
+            "estimate": self.estimate.as_ref().map(Estimate::json),
             "mpirun": self.mpirun,
         });
         format!("{report:#}\n")
@@ -117,24 +101,6 @@ impl Display for Report {
             Some(line) => writeln!(f, "\nRDMA would work. Run:\n  {line}"),
             None => writeln!(f, "\nRDMA would not work."),
         }
-    }
-}
-
-impl Display for Estimate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ranks, per_node, .. } = *self;
-        writeln!(
-            f,
-            "At most, for {ranks} ranks that all talk to each other, {per_node} to a host:"
-        )?;
-        for (unit, ranks) in [("rank", 1), ("host", per_node)] {
-            let queue_pairs = ranks * self.queue_pairs;
-            let [pinned, driver] = [self.pinned_bytes, self.driver_bytes]
-                .map(|bytes| size(ranks.saturating_mul(bytes)));
-            write!(f, "  each {unit}: {queue_pairs} queue pairs, {pinned} pinned, ")?;
-            writeln!(f, "and roughly {driver} more in an adapter's driver")?;
-        }
-        Ok(())
     }
 }
 

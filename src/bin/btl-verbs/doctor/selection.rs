@@ -1,117 +1,16 @@
-//! Open MPI's side: whether it would load the plug-in, and whether it would then choose it.
+//! Whether Open MPI would choose the plug-in, and the command that makes it.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
 
 use mca_btl_verbs::settings::file::ENVIRONMENT_PREFIX;
 
+use super::plugin::{COMPONENT_PATH, Plugin};
 use super::report::Report;
-use crate::open_mpi::OpenMpi;
+use crate::open_mpi::{OpenMpi, allows};
 use crate::sources::{self, Sources};
 
-const FILE_NAME: &str = "mca_btl_verbs.so";
-/// In every build of the plug-in, followed by a version and a NUL.
-const MARKER: &str = "btl-verbs built for Open MPI ";
-const COMPONENT_PATH: &str = "mca_base_component_path";
-const REBUILD: &str = "Run `make install MPICC=PATH` with this Open MPI's mpicc.";
-
-pub struct Plugin {
-    file: PathBuf,
-    built_for: Option<String>,
-    /// Whether it is the one that Open MPI finds unaided.
-    is_found: bool,
-}
-
-impl Plugin {
-    fn read(directory: &Path) -> Option<Self> {
-        let file = directory.join(FILE_NAME);
-        let bytes = fs::read(&file).ok()?;
-        let built_for = String::from_utf8_lossy(&bytes).split(MARKER).skip(1).find_map(|rest| {
-            let version = rest.split('\0').next()?;
-            version.starts_with(|c: char| c.is_ascii_digit()).then(|| version.into())
-        });
-        Some(Self { file, built_for, is_found: false })
-    }
-
-    fn suits(&self, open_mpi: &OpenMpi) -> bool {
-        let series = open_mpi.version().split('.').take(2);
-        self.built_for.as_ref().is_some_and(|version| version.split('.').take(2).eq(series))
-    }
-
-    fn describe(&self) -> String {
-        let file = self.file.display();
-        match &self.built_for {
-            Some(version) => format!("{file}, built for Open MPI {version}"),
-            None => format!("{file}, which is no build of btl-verbs"),
-        }
-    }
-
-    /// Of two files with one name, Open MPI takes the first.
-    fn component_path(&self) -> String {
-        format!("{}:SYSTEM_DEFAULT", self.file.parent().unwrap_or(&self.file).display())
-    }
-}
-
-/// Looks on Open MPI's component path, then where `make install PREFIX=` puts it.
-pub fn find_plugin(open_mpi: &OpenMpi, report: &mut Report) -> Option<Plugin> {
-    const TOPIC: &str = "plug-in";
-    let path = open_mpi.parameter(COMPONENT_PATH).unwrap_or_default();
-    let directories = open_mpi.component_directories(path);
-    let mut plugins: Vec<_> = directories.iter().filter_map(|it| Plugin::read(it)).collect();
-    if let Some(first) = plugins.first_mut() {
-        first.is_found = open_mpi.has_component("btl", "verbs");
-    }
-    let prefix = env::current_exe().ok().and_then(|file| Some(file.parent()?.parent()?.to_owned()));
-    plugins.extend(prefix.and_then(|prefix| Plugin::read(&prefix.join("lib/openmpi"))));
-
-    let Some(index) = plugins.iter().position(|plugin| plugin.suits(open_mpi)) else {
-        let text = match plugins.first() {
-            Some(plugin) => format!("{}, but this is {}", plugin.describe(), open_mpi.version()),
-            None => format!("no {FILE_NAME} in {path}"),
-        };
-        report.problem(TOPIC, text, REBUILD);
-        return None;
-    };
-    if index > 0 {
-        report.warning(TOPIC, format!("{}, comes first", plugins[0].describe()), "Delete it.");
-    }
-    let plugin = plugins.swap_remove(index);
-    if let Some(complaint) = why_not_loaded(&plugin) {
-        let text = format!("{}, does not load: {complaint}", plugin.describe());
-        report.problem(TOPIC, text, REBUILD);
-        return None;
-    }
-    report.ok(TOPIC, plugin.describe());
-    Some(plugin)
-}
-
-fn why_not_loaded(plugin: &Plugin) -> Option<String> {
-    if plugin.is_found {
-        return None;
-    }
-    let path = plugin.component_path();
-    let parameters =
-        [(COMPONENT_PATH, path.as_str()), ("mca_base_component_show_load_errors", "1")];
-    match OpenMpi::query(parameters) {
-        Ok(open_mpi) if open_mpi.has_component("btl", "verbs") => None,
-        Ok(open_mpi) => Some(open_mpi.complaints.split_whitespace().collect::<Vec<_>>().join(" ")),
-        Err(error) => Some(format!("{error:#}")),
-    }
-}
-
-/// Whether a framework's list, such as `self,tcp` or `^ucx`, lets a component run.
-fn allows(list: &str, component: &str) -> bool {
-    let is_listed = list.trim_start_matches('^').split(',').any(|name| name == component);
-    list.is_empty() || is_listed != list.starts_with('^')
-}
-
-/// Says what would carry messages under the present settings. `ports` are the usable ones.
-pub fn examine_choice(
-    open_mpi: &OpenMpi,
-    sources: &Sources,
-    ports: &[String],
-    report: &mut Report,
-) {
+/// Says what would carry messages under the present settings.
+pub fn examine_choice(open_mpi: &OpenMpi, sources: &Sources, report: &mut Report) {
     let list = |framework| sources.get(framework).map_or("", |given| given.value.as_str());
     let mut object = |topic, framework, text: String, option| {
         if sources.is_forced(framework) {
@@ -126,10 +25,13 @@ pub fn examine_choice(
     };
     if !allows(list("btl"), "verbs") {
         object("BTL", "btl", format!("{} leaves out verbs", setting("btl")), "verbs in the list");
+    } else if !allows(list("btl"), "self") {
+        object("BTL", "btl", format!("{} leaves out self", setting("btl")), "self in the list");
     }
     let runs =
         |framework, name| open_mpi.has_component(framework, name) && allows(list(framework), name);
-    match rival_pml(open_mpi, runs, ports) {
+    let ucx_drivers = open_mpi.parameter("pml_ucx_devices").unwrap_or("any");
+    match rival_pml(runs, ucx_drivers, &device_drivers()) {
         Some(rival) => {
             let text = format!("with {}, {rival}, and it uses no BTL", setting("pml"));
             object("PML", "pml", text, "--mca pml ob1");
@@ -138,23 +40,33 @@ pub fn examine_choice(
     }
 }
 
+/// The kernel driver of each RDMA device, whether or not the plug-in may use it. A software device
+/// has an empty name.
+fn device_drivers() -> Vec<String> {
+    let driver = |device: fs::DirEntry| {
+        let link = fs::read_link(device.path().join("device/driver")).unwrap_or_default();
+        link.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    };
+    fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten().map(driver).collect()
+}
+
 /// Follows the components' default priorities: ucx, then cm over an MTL, then ob1.
 fn rival_pml(
-    open_mpi: &OpenMpi,
     runs: impl Fn(&'static str, &'static str) -> bool,
-    ports: &[String],
+    ucx_drivers: &str,
+    drivers: &[String],
 ) -> Option<&'static str> {
-    let has_device = |start: &str| ports.iter().any(|port| port.starts_with(start));
-    let mut ucx_devices = open_mpi.parameter("pml_ucx_devices").unwrap_or("any").split(',');
-    let ucx_wants_it = ucx_devices.any(|it| it == "any" || has_device(it.trim_end_matches('*')));
+    let has_driver = |start: &str| drivers.iter().any(|driver| driver.starts_with(start));
+    let ucx_wants_it =
+        ucx_drivers.split(',').any(|it| it == "any" || has_driver(it.trim_end_matches('*')));
     let cm = runs("pml", "cm");
     if runs("pml", "ucx") && ucx_wants_it {
         Some("ucx would win")
-    } else if cm && runs("mtl", "psm2") && has_device("hfi1") {
+    } else if cm && runs("mtl", "psm2") && has_driver("hfi1") {
         Some("cm over psm2 would win")
-    } else if cm && runs("mtl", "psm") && has_device("qib") {
+    } else if cm && runs("mtl", "psm") && has_driver("ib_qib") {
         Some("cm over psm would win")
-    } else if cm && runs("mtl", "ofi") && !ports.is_empty() {
+    } else if cm && runs("mtl", "ofi") && !drivers.is_empty() {
         Some("cm would win if libfabric has a provider for the device")
     } else if !runs("pml", "ob1") {
         Some("a PML other than ob1 would win")
@@ -190,4 +102,25 @@ pub fn mpirun_line(open_mpi: &OpenMpi, plugin: &Plugin, given: &sources::Argumen
         words.extend(["--mca", COMPONENT_PATH, &path]);
     }
     format!("{} ./app", shell_words::join(words))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_winner_follows_the_drivers_and_the_components_that_may_run() {
+        for (driver, components, winner) in [
+            ("mlx5_core", "ucx cm ofi ob1", Some("ucx would")),
+            ("mlx5_core", "cm ofi ob1", Some("cm would win if libfabric")),
+            ("bnxt_en", "ucx ob1", None),
+            ("hfi1", "ucx cm psm2 ofi ob1", Some("cm over psm2")),
+            ("ib_qib", "ucx cm psm ob1", Some("cm over psm ")),
+            ("ice", "ucx cm psm2", Some("a PML other than ob1")),
+        ] {
+            let runs = |_, name| components.split(' ').any(|component| component == name);
+            let found = rival_pml(runs, "mlx*", &[driver.into()]);
+            assert_eq!(found.map(|text| &text[..winner.map_or(0, str::len)]), winner, "{driver}");
+        }
+    }
 }

@@ -1,0 +1,97 @@
+//! What a job needs once each rank has talked to every rank on another host, and whether it fits.
+
+use std::{fmt, fs};
+
+use mca_btl_verbs::protocol::MAX_LANES;
+use mca_btl_verbs::protocol::budget::{self, Plan};
+use mca_btl_verbs::protocol::fault::RAISE_MEMLOCK;
+use mca_btl_verbs::verbs;
+use serde_json::{Value, json};
+
+use super::report::{Report, size};
+
+#[derive(Clone, Copy)]
+pub struct JobSize {
+    pub ranks: usize,
+    pub per_node: usize,
+}
+
+impl JobSize {
+    pub fn estimate(self, plan: &Plan, rails: usize) -> Estimate {
+        Estimate { job: self, rank: budget::estimate(plan, rails, self.ranks - self.per_node) }
+    }
+}
+
+pub struct Estimate {
+    job: JobSize,
+    rank: budget::Estimate,
+}
+
+impl Estimate {
+    fn host(&self) -> budget::Estimate {
+        let times = |count: usize| count.saturating_mul(self.job.per_node);
+        budget::Estimate {
+            queue_pairs: times(self.rank.queue_pairs),
+            pinned_bytes: times(self.rank.pinned_bytes),
+            driver_bytes: times(self.rank.driver_bytes),
+        }
+    }
+
+    /// These are warnings, since in few jobs does every rank talk to every other.
+    pub fn examine(&self, report: &mut Report) {
+        let bytes = |cost: budget::Estimate| cost.pinned_bytes.saturating_add(cost.driver_bytes);
+        if verbs::memlock_limit_bytes().is_some_and(|limit_bytes| bytes(self.rank) > limit_bytes) {
+            let need = size(bytes(self.rank));
+            let text =
+                format!("a rank that talks to every other may need {need}, and would then fail");
+            report.warning("memlock", text, RAISE_MEMLOCK);
+        }
+        let remedy = "Use fewer, shared or shallower btl_verbs_receive_queues, or fewer ranks.";
+        if let Some(memory_bytes) = memory_bytes().filter(|&memory| bytes(self.host()) > memory) {
+            let [need, memory] = [bytes(self.host()), memory_bytes].map(size);
+            report.warning("size", format!("this host may need {need}, and has {memory}"), remedy);
+        }
+        if self.rank.queue_pairs > MAX_LANES {
+            let text = format!("a rank may need more queue pairs than its limit of {MAX_LANES}");
+            report.warning("size", text, remedy);
+        }
+    }
+
+    pub fn json(&self) -> Value {
+        let cost = |cost: budget::Estimate| {
+            json!({
+                "queue_pairs": cost.queue_pairs,
+                "pinned_bytes": cost.pinned_bytes,
+                "driver_bytes": cost.driver_bytes,
+            })
+        };
+        json!({
+            "ranks": self.job.ranks,
+            "per_node": self.job.per_node,
+            "each_rank": cost(self.rank),
+            "each_node": cost(self.host()),
+        })
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let JobSize { ranks, per_node } = self.job;
+        writeln!(
+            f,
+            "At most, for {ranks} ranks that all talk to each other, {per_node} to a host:"
+        )?;
+        for (unit, cost) in [("rank", self.rank), ("host", self.host())] {
+            let [pinned, driver] = [cost.pinned_bytes, cost.driver_bytes].map(size);
+            write!(f, "  each {unit}: {} queue pairs, {pinned} pinned, ", cost.queue_pairs)?;
+            writeln!(f, "and roughly {driver} more in an adapter's driver")?;
+        }
+        Ok(())
+    }
+}
+
+fn memory_bytes() -> Option<usize> {
+    let table = fs::read_to_string("/proc/meminfo").ok()?;
+    let kibibytes = table.strip_prefix("MemTotal:")?.split_whitespace().next()?;
+    Some(kibibytes.parse::<usize>().ok()? << 10)
+}
