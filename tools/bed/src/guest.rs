@@ -126,7 +126,9 @@ impl Guests {
     fn qemu(&self, image: &Image, share: &Path) -> Command {
         let share = share.display();
         let export = "local,security_model=none,multidevs=remap";
-        Command::new("qemu-system-x86_64")
+        let libraries = |under| format!("{}/{under}/x86_64-linux-gnu", image.qemu.display());
+        Command::new(image.qemu.join("usr/bin/qemu-system-x86_64"))
+            .env("LD_LIBRARY_PATH", ["usr/lib", "lib"].map(libraries).join(":"))
             .args(MACHINE.split_whitespace())
             .args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()])
             .arg("-kernel")
@@ -172,6 +174,8 @@ impl Guests {
 }
 
 struct Image {
+    /// The tree that QEMU is unpacked in.
+    qemu: PathBuf,
     kernel: PathBuf,
     initrd: PathBuf,
     siw_module: Option<PathBuf>,
@@ -179,6 +183,7 @@ struct Image {
 
 impl Image {
     fn build(driver: Driver) -> Result<Self> {
+        let qemu = built_by_script("qemu", &[], ())?;
         let kernel = built_by_script("kernel", &[], ())?;
         let init = [fs::read(script("guest-init.sh"))?, fs::read(script("guest-serve.sh"))?];
         let initrd = built_by_script("initrd", &[&kernel, &script("")], (&kernel, init))?;
@@ -186,7 +191,7 @@ impl Image {
             Driver::Rxe => None,
             Driver::Siw => Some(built_by_script("siw", &[&kernel], &kernel)?.join("siw.ko")),
         };
-        Ok(Self { kernel: kernel.join("vmlinuz"), initrd: initrd.join("initrd"), siw_module })
+        Ok(Self { qemu, kernel: kernel.join("vmlinuz"), initrd: initrd.join("initrd"), siw_module })
     }
 }
 
