@@ -102,6 +102,7 @@ fn a_value_with_spaces_becomes_one_word_for_a_tune_file() {
     let old = "--mca btl_openib_if_include 'a b' --mca btl_openib_receive_queues 'P, 128 : S, 64k'";
     let new = ["--mca btl_verbs_if_include a,b", "--mca btl_verbs_receive_queues P,128:S,64k"];
     assert_eq!(settings(old), new);
+    assert_eq!(settings("btl_openib_flags = send put get"), ["btl_verbs_flags = send,put,get"]);
 }
 
 #[test]

@@ -249,12 +249,29 @@ fn lines_that_open_mpi_would_misread_are_pointed_out() {
         .finds("warning", "settings", &["cannot parse", "mca-params.conf:2"])
         .finds("ok", "settings", &["all at their defaults"])
         .finds("warning", "BTL", &["leaves out verbs"]);
+}
 
-    fs::write(home.join("tune"), "btl_verbs_mtu = 3\n").unwrap();
-    let on_5 = doctor_with(&DEBIAN_13_MPI, &DEBIAN_13_MPI.plugin().unwrap(), "--tune tune");
-    examine(On::Adapter, on_5.current_dir(&home)).finds(
-        "problem",
-        "settings",
-        &["tune:1", "--mca"],
-    );
+#[test]
+fn a_tune_file_gets_the_verdict_that_open_mpi_5_gives_it() {
+    let _turn = take_turn();
+    let (mpi, bed) = (&*DEBIAN_13_MPI, On::Adapter.bed());
+    let directory = bed.fresh_directory().unwrap();
+    for (text, status, words) in [
+        ("--mca btl_verbs_mtu 3\n", "ok", "mtu = 3 (tune:1)"),
+        ("# jumbo\nOMPI_MCA_btl_verbs_mtu=3\n", "ok", "mtu = 3 (tune:2)"),
+        (" --mca btl_verbs_mtu 3\n", "warning", "misread tune:1"),
+        ("--mca btl_verbs_signal_batch 32", "ok", "signal_batch = 3 (tune:1)"),
+        ("btl_verbs_mtu = 3\n", "problem", "cannot parse tune:1"),
+        ("-mca btl_verbs_mtu 3\n", "problem", "cannot parse tune:1"),
+        ("btl_verbs_mtu=3\nbtl_verbs_mtu=4\n", "problem", "tune:1 and tune:2 disagree"),
+    ] {
+        fs::write(directory.join("tune"), text).unwrap();
+        let doctor = doctor_with(mpi, &mpi.plugin().unwrap(), "--tune tune");
+        let verdict = examine(On::Adapter, doctor.current_dir(&directory));
+        verdict.finds(status, "settings", &[words]);
+        let mpirun = mpi.prepare_launch(mpi.command("mpirun"), bed).unwrap();
+        let mpirun = mpirun.args(["--tune", "tune", "-n", "1", "true"]).current_dir(&directory);
+        let output = bed.run(&mpirun).unwrap();
+        assert_eq!(output.success(), verdict.output.success(), "{text:?}: {output}");
+    }
 }

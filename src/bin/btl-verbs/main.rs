@@ -9,6 +9,7 @@ mod migrate;
 mod open_mpi;
 mod reference;
 mod sources;
+mod tune_file;
 
 use std::env;
 use std::io::{self, Write};

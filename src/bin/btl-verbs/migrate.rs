@@ -77,7 +77,7 @@ impl<'a> Migration<'a> {
             Err(error) => self.fail(&error.to_string()),
         }
         // A value in a --tune file must be one word.
-        let is_list = parameter.rival().is_some();
+        let is_list = parameter.rival().is_some() || parameter.name == "flags";
         let words = value.split(|c: char| c.is_whitespace() || (is_list && c == ','));
         let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
         let value = words.join(if is_list { "," } else { "" });
@@ -94,7 +94,7 @@ impl<'a> Migration<'a> {
             (!is_btl_replaced && allows(btl, "openib"), !allows(pml, "ob1"));
         if let Some(line) = lines.iter().find(is_renamed).filter(|_| keeps_openib) {
             let text = "on Open MPI 4.1, openib may still run, now without these settings. \
-                        Exclude it with `btl = ^openib`";
+                        Add it to the exclusions in `btl`, as in `^openib`";
             eprintln!("{}: {text}", self.place(line));
         }
         let sets_pml =

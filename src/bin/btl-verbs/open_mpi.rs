@@ -49,7 +49,10 @@ impl OpenMpi {
 
     pub fn parameter(&self, name: &str) -> Option<&str> {
         let key = format!(":param:{name}:value:");
-        self.report.lines().find_map(|line| Some(line.split_once(&key)?.1.trim_matches('"')))
+        let value = self.report.lines().find_map(|line| Some(line.split_once(&key)?.1))?;
+        // It quotes a value that holds a colon. Any other quotes are part of the value.
+        let quoted = value.strip_prefix('"').and_then(|value| value.strip_suffix('"'));
+        Some(quoted.filter(|value| value.contains(':')).unwrap_or(value))
     }
 
     /// The user's and the site's parameter files. An earlier one takes precedence.

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::{env, io};
+use std::{env, fs, io};
 
 use anyhow::{Context, Result};
 use mca_btl_verbs::settings::file::{self, ENVIRONMENT_PREFIX, Item, Style};
 use mca_btl_verbs::settings::{self, Given, Settings};
 
 use crate::open_mpi::{OpenMpi, user_directory};
+use crate::tune_file::{self, Reading};
 
 /// The options that `mpirun` has for settings.
 #[derive(clap::Args)]
@@ -36,8 +37,10 @@ pub struct Sources {
     forced: Vec<String>,
     /// The places of lines that Open MPI cannot parse.
     pub unreadable: Vec<String>,
-    /// The places of `name = value` lines in `--tune` files, which Open MPI 5 refuses.
-    pub tuned_by_assignment: Vec<String>,
+    /// The places of lines in `--tune` files that Open MPI 5 would skip or cut short.
+    pub misread: Vec<String>,
+    /// Why Open MPI 5 would refuse the `--tune` files.
+    pub refusals: Vec<String>,
 }
 
 impl Sources {
@@ -50,18 +53,16 @@ impl Sources {
         for path in files.iter().rev() {
             this.add_file(path).ok();
         }
-        // Open MPI keeps quotes and trailing comments in a value, which spoils these lists.
-        for name in ["pml", "btl"] {
-            let as_read = open_mpi.and_then(|open_mpi| open_mpi.parameter(name));
-            if let Some((given, value)) = this.values.get_mut(name).zip(as_read) {
-                given.value = value.into();
-            }
-        }
+        this.take_lists_as_read(open_mpi, |_, _| true);
+        let mut tuned = Self::default();
         for path in arguments.tune.iter().rev() {
-            let assignments =
-                this.add_file(path).with_context(|| format!("cannot read {}", path.display()))?;
-            this.tuned_by_assignment.extend(assignments);
+            let added = match open_mpi.is_some_and(OpenMpi::is_5_or_later) {
+                true => this.add_tune_file_of_5(path, &mut tuned),
+                false => this.add_file(path),
+            };
+            added.with_context(|| format!("cannot read {}", path.display()))?;
         }
+        this.values.extend(tuned.values);
         for (variable, value) in env::vars_os() {
             if let Some(name) = variable.to_string_lossy().strip_prefix(ENVIRONMENT_PREFIX) {
                 this.set(name, &value.to_string_lossy(), "environment".into());
@@ -73,27 +74,53 @@ impl Sources {
         if let Some(path) = open_mpi.and_then(OpenMpi::override_file) {
             this.add_file(&path).ok();
             this.forced = settings::names_in_file(&path);
+            this.take_lists_as_read(open_mpi, Self::is_forced);
         }
         Ok(this)
     }
 
-    /// Returns the places of its `name = value` lines.
-    fn add_file(&mut self, path: &Path) -> io::Result<Vec<String>> {
-        let mut assignments = Vec::new();
+    /// Open MPI keeps quotes and trailing comments in a value, which spoils these lists.
+    fn take_lists_as_read(&mut self, open_mpi: Option<&OpenMpi>, only: fn(&Self, &str) -> bool) {
+        for name in ["pml", "btl"] {
+            let as_read = open_mpi.and_then(|it| it.parameter(name)).filter(|_| only(self, name));
+            if let Some((given, value)) = self.values.get_mut(name).zip(as_read) {
+                given.value = value.into();
+            }
+        }
+    }
+
+    fn add_file(&mut self, path: &Path) -> io::Result<()> {
         for line in file::read(path)? {
             let place = format!("{}:{}", path.display(), line.number);
             match (line.item, line.style) {
                 (Item::Unreadable(_), _) | (Item::Parameter { .. }, Style::Shell) => {
                     self.unreadable.push(place);
                 }
-                (Item::Parameter { name, value }, style) => {
-                    assignments.extend((style == Style::Assignment).then(|| place.clone()));
-                    self.set(&name, &value, place);
-                }
+                (Item::Parameter { name, value }, _) => self.set(&name, &value, place),
                 _ => {}
             }
         }
-        Ok(assignments)
+        Ok(())
+    }
+
+    /// The settings go to `tuned`, since these files must agree among themselves.
+    fn add_tune_file_of_5(&mut self, path: &Path, tuned: &mut Self) -> io::Result<()> {
+        let bytes = fs::read(path)?;
+        for (line, number) in String::from_utf8_lossy(&bytes).split_inclusive('\n').zip(1..) {
+            let place = format!("{}:{number}", path.display());
+            let Reading::Accepted { parameters, is_as_meant } = tune_file::read_line(line) else {
+                self.refusals.push(format!("it cannot parse {place}"));
+                continue;
+            };
+            self.misread.extend((!is_as_meant).then(|| place.clone()));
+            for (name, value) in parameters {
+                if let Some(other) = tuned.get(name).filter(|other| other.value != value) {
+                    self.refusals.push(format!("{} and {place} disagree on {name}", other.origin));
+                }
+                tuned.set(name, value, place.clone());
+            }
+        }
+        Ok(())
     }
 
     pub fn set(&mut self, name: &str, value: &str, origin: String) {

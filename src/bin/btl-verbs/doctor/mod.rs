@@ -61,12 +61,6 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
         }
     }
     if let Ok(open_mpi) = &open_mpi {
-        if let Some(place) =
-            sources.tuned_by_assignment.first().filter(|_| open_mpi.is_5_or_later())
-        {
-            let text = format!("Open MPI 5 refuses `name = value` in a --tune file ({place})");
-            report.problem("settings", text, "Write `--mca name value`.");
-        }
         selection::examine_choice(open_mpi, &sources, &mut report);
         if let (Some(plugin), true) = (plugin, report.is_ready()) {
             report.mpirun = Some(selection::mpirun_line(open_mpi, &plugin, &arguments.sources));
@@ -85,6 +79,14 @@ fn examine_settings(sources: &Sources, report: &mut Report) -> Option<Settings> 
             text,
             "Write `name = value`, or in a --tune file `--mca name value`.",
         );
+    }
+    let tune_remedy = "Start each line with `--mca name value`, with single spaces and no name \
+                       twice, and end it with a line feed alone.";
+    for place in &sources.misread {
+        report.warning(TOPIC, format!("Open MPI 5 would skip or misread {place}"), tune_remedy);
+    }
+    for reason in &sources.refusals {
+        report.problem(TOPIC, format!("Open MPI 5 would refuse --tune: {reason}"), tune_remedy);
     }
     for (name, given) in sources.all() {
         if let Some(reason) = settings::why_ignored(name) {
