@@ -11,6 +11,9 @@ use super::fault::{DeviceError, Fault, Status};
 /// The most ports that one process uses. A rail is one of them, named by its index.
 pub const MAX_RAILS: usize = 4;
 
+/// Memory is pinned in whole pages.
+pub const PAGE_BYTES: usize = 4096;
+
 /// The private data that rdma_cm carries on every kind of link.
 pub const HANDSHAKE_BYTES: usize = 56;
 

@@ -13,8 +13,9 @@ use rdma_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr, ibv_sge};
 use super::device::Device;
 use super::registrar::Rights;
 use super::sys::{check, created, last_error};
-use crate::protocol::fabric::{self, MAX_RAILS, Remote};
+use crate::protocol::fabric::{self, MAX_RAILS, PAGE_BYTES, Remote};
 use crate::protocol::fault::DeviceError;
+use crate::protocol::frame::CACHE_LINE_BYTES;
 
 /// A range that is registered with one device.
 pub struct Region {
@@ -99,7 +100,15 @@ impl Drop for Pages {
 /// The fields drop in order: the device lets go before the pages do.
 struct Slab {
     region: Region,
-    pages: Pages,
+    _pages: Pages,
+}
+
+/// How far into its first page a slab starts: as far as it can without pinning another.
+///
+/// Large user buffers start at or just after a page boundary. A copy from one to a few bytes
+/// further into another page looks to x86 like an overlap, and is several times slower.
+fn lead_bytes(slab_bytes: usize) -> usize {
+    slab_bytes.wrapping_neg() % PAGE_BYTES / CACHE_LINE_BYTES * CACHE_LINE_BYTES
 }
 
 /// A piece of a registered slab, which lasts as long as any of its pieces.
@@ -120,12 +129,14 @@ impl Buffer {
         bytes: usize,
         rights: Rights,
     ) -> Result<Vec<Self>, DeviceError> {
-        let pages = Pages::map(count.saturating_mul(bytes))?;
-        // SAFETY: the slab keeps the pages for as long as the region.
-        let region = unsafe { Region::new(device, pages.address, pages.bytes, rights) }?;
-        let slab = Arc::new(Slab { region, pages });
+        let slab_bytes = count.saturating_mul(bytes);
+        let pages = Pages::map(lead_bytes(slab_bytes).saturating_add(slab_bytes))?;
+        let first = pages.address.wrapping_add(lead_bytes(slab_bytes));
+        // SAFETY: the range ends with the pages, which the slab keeps for as long as the region.
+        let region = unsafe { Region::new(device, first, slab_bytes, rights) }?;
+        let slab = Arc::new(Slab { region, _pages: pages });
         let buffers = (0..count).map(|index| Self {
-            address: slab.pages.address.wrapping_add(index * bytes),
+            address: first.wrapping_add(index * bytes),
             bytes,
             local_key: slab.region.local_key(),
             slab: Arc::clone(&slab),
@@ -261,5 +272,30 @@ impl Memory {
         let word = part(self.address, self.bytes, 0..size_of::<u64>());
         // SAFETY: the range was checked, and `new` was promised that it can take a result.
         unsafe { word.address.cast::<u64>().write_unaligned(value) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::config::DEFAULT_MESSAGE_BYTES;
+    use crate::protocol::frame;
+
+    #[test]
+    fn a_slabs_lead_keeps_its_alignment_and_its_page_count() {
+        for slab_bytes in 1..3 * PAGE_BYTES {
+            let lead = lead_bytes(slab_bytes);
+            assert_eq!(lead % CACHE_LINE_BYTES, 0);
+            assert_eq!((lead + slab_bytes).div_ceil(PAGE_BYTES), slab_bytes.div_ceil(PAGE_BYTES));
+        }
+    }
+
+    #[test]
+    fn no_long_send_buffer_starts_a_page() {
+        let bytes = frame::buffer_bytes(DEFAULT_MESSAGE_BYTES);
+        for count in 1..=8 {
+            let lead = lead_bytes(count * bytes);
+            assert!((0..count).all(|index| !(lead + index * bytes).is_multiple_of(PAGE_BYTES)));
+        }
     }
 }

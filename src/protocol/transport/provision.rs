@@ -7,7 +7,9 @@ use super::serve::Timer;
 use crate::protocol::batch::Client;
 use crate::protocol::budget::{self, SERVICE_DEPTH};
 use crate::protocol::config::Sharing;
-use crate::protocol::fabric::{Access, Channel, Fabric, QueuePairSpec, Receiver, Receives};
+use crate::protocol::fabric::{
+    Access, Channel, Fabric, PAGE_BYTES, QueuePairSpec, Receiver, Receives,
+};
 use crate::protocol::fault::{DeviceError, Fault};
 use crate::protocol::frame::{self, CACHE_LINE_BYTES, CONTROL_BYTES};
 use crate::protocol::lane::{Lane, LaneId, Role};
@@ -16,8 +18,6 @@ use crate::protocol::pool::CLASSES;
 use crate::protocol::rail::{Room, Shared};
 use crate::protocol::receive_queue::ReceiveQueue;
 use crate::protocol::work_id::Home;
-
-const PAGE_BYTES: usize = 4096;
 
 /// How long a pool makes do after it has failed to grow.
 const REGROW_PAUSE: Duration = Duration::from_secs(5);
