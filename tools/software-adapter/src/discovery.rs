@@ -293,6 +293,23 @@ extern "C" fn ibv_is_fork_initialized() -> c_uint {
     rdma_sys::IBV_FORK_UNNEEDED
 }
 
+/// No page is pinned, so the locked-memory limit does not bind, and programs are told so. With
+/// `MAX_REGISTERED_BYTES` standing in for the kernel's check, they see the real limit.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrlimit(
+    resource: libc::__rlimit_resource_t,
+    limit: *mut libc::rlimit,
+) -> c_int {
+    // SAFETY: the caller's pointer, and a null new limit changes nothing.
+    let status = unsafe { libc::prlimit(0, resource, std::ptr::null(), limit) };
+    if status == 0 && resource == libc::RLIMIT_MEMLOCK && !crate::settings::limits_registration() {
+        let none = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: the caller's pointer.
+        unsafe { limit.write(none) };
+    }
+    status
+}
+
 /// Features that programs probe for, and whose real functions would misread our objects.
 macro_rules! unsupported {
     ($($name:ident)* => $type:ty = $failure:expr) => {$(

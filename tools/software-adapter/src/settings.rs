@@ -17,6 +17,11 @@ pub struct Settings {
 /// Read on first use, so that a process which never asks for a device is left alone.
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| read().unwrap_or_else(|why| die(&why)));
 
+/// Apart from [`SETTINGS`], since a process that never asks for a device may ask this.
+pub fn limits_registration() -> bool {
+    env::var_os("SOFTWARE_ADAPTER_MAX_REGISTERED_BYTES").is_some_and(|text| !text.is_empty())
+}
+
 /// Ends the process: a transport that merely found no device would quietly run on another.
 pub fn die(why: &str) -> ! {
     crate::say(format_args!("error: {why}"));

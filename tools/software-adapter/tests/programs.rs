@@ -57,6 +57,15 @@ fn a_bad_setting_is_named() -> Result<()> {
 }
 
 #[test]
+fn memlock_is_unlimited_unless_registration_is_limited() -> Result<()> {
+    let ulimit = || Command::shell("ulimit -l 64; ulimit -l");
+    assert_eq!(run(ulimit())?.stdout.trim(), "unlimited");
+    let limited = ulimit().env("SOFTWARE_ADAPTER_MAX_REGISTERED_BYTES", "65536");
+    assert_eq!(run(limited)?.stdout.trim(), "64");
+    Ok(())
+}
+
+#[test]
 fn the_pingpong_examples_run_by_polling_and_by_events() -> Result<()> {
     // The client tries again until the server listens.
     let script = r#"
