@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use super::offered::GlueHooks;
 use super::sys::{self, Module};
-use super::{cache, guard, module, parameters, progress, report, start};
+use super::{cache, guard, module, parameters, progress, report, start, stop};
 use crate::settings::{self, Settings};
 
 const BUILT_FOR: &str = env!("OPEN_MPI_VERSION");
@@ -140,7 +140,7 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
 }
 
 extern "C" fn close() -> c_int {
-    guard(start::stop);
+    guard(stop::stop);
     guard(parameters::withdraw_openib_names);
     report::forget_identity();
     sys::OPAL_SUCCESS

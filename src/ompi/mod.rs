@@ -19,6 +19,7 @@ mod report;
 mod send;
 mod start;
 mod state;
+mod stop;
 mod sys;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

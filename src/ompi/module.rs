@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use super::sys::{self, Module};
-use super::{cache, component, guard, one_sided, procs, progress, send, start, state};
+use super::{cache, component, guard, one_sided, procs, progress, send, state, stop};
 use crate::protocol::budget::Plan;
 use crate::settings::ModuleSettings;
 
@@ -115,6 +115,6 @@ extern "C" fn dump(_: *mut Module, _: *mut sys::Endpoint, _: c_int) {
 }
 
 extern "C" fn finalize(_: *mut Module) -> c_int {
-    guard(start::stop);
+    guard(stop::stop);
     sys::OPAL_SUCCESS
 }

@@ -51,7 +51,7 @@ pub fn own_process() -> Process {
 }
 
 /// One write, so that ranks do not interleave. A closed stderr must not end the job.
-fn print(lines: impl IntoIterator<Item = String>) {
+pub fn print(lines: impl IntoIterator<Item = String>) {
     let text: String = lines.into_iter().map(|line| format!("btl_verbs: {line}\n")).collect();
     let _ = io::stderr().write_all(text.as_bytes());
 }
@@ -170,23 +170,6 @@ fn memlock_advice(limit_bytes: Option<usize>) -> String {
     limit_bytes.map_or("Locked memory is not limited.".into(), |bytes| {
         format!("The locked-memory limit is {bytes} bytes; `ulimit -l` raises it.")
     })
-}
-
-/// Without a fence before it, finalize can meet a peer that is computing and takes nothing.
-pub fn left_unsent(peers: &[Name], timeout: Duration) {
-    if let [first, others @ ..] = peers {
-        let own = own_process();
-        let others =
-            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        print([format!(
-            "warning: rank {} on {} finalized after waiting {} s for rank {}{others} to take its last \
-             messages, which may be lost. btl_verbs_close_timeout sets the wait.",
-            own.name.rank,
-            own.host,
-            timeout.as_secs_f64(),
-            first.rank
-        )]);
-    }
 }
 
 pub fn stall(period: Duration, state: &[String]) {

@@ -1,18 +1,13 @@
-//! Starting the transport, or saying why not, and stopping it in bounded time.
+//! Starting the transport, or saying why not.
 
 use std::hash::{BuildHasher, RandomState};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use super::descriptor::FreeLists;
 use super::state::{self, State};
-use super::{cache, helper, module, parameters, procs, report, sys};
+use super::{cache, helper, module, parameters, procs, report};
 use crate::protocol::Transport;
 use crate::settings::{self, Settings};
 use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
-
-/// Leaves the CPU to peers and software devices while the last sends drain.
-const CLOSING_PAUSE: Duration = Duration::from_micros(50);
 
 /// False if the component steps aside.
 pub fn start(mut settings: Settings) -> bool {
@@ -110,42 +105,4 @@ fn step_aside(reason: &str, is_news: bool, settings: &Settings) -> bool {
         report::verbose(|| text);
     }
     false
-}
-
-/// Does nothing the second time. ob1 is gone by now, so there are no up-calls.
-pub fn stop() {
-    let Some(timeout) = state::slot().as_mut().map(|state| {
-        state.transport.close();
-        state.settings.transport.close_timeout
-    }) else {
-        return;
-    };
-    let start = Instant::now();
-    while !drain_once() && start.elapsed() < timeout {
-        thread::sleep(CLOSING_PAUSE);
-    }
-    let counters = parameters::counters();
-    let state = state::slot().take().expect("only this takes the state");
-    helper::join();
-    report::left_unsent(&state.transport.peers_in_arrears(), timeout);
-    if state.settings.summary {
-        report::summary(&state.transport, &counters);
-    }
-    // Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
-    drop(state);
-    cache::destroy();
-}
-
-/// True once nothing is left to send.
-fn drain_once() -> bool {
-    let mut state = state::lock();
-    if let Some(mut batch) = state.transport.progress() {
-        for (descriptor, _) in batch.sent.drain(..) {
-            if !descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) {
-                descriptor.into_raw();
-            }
-        }
-        state.transport.recycle(batch);
-    }
-    state.transport.is_closed()
 }

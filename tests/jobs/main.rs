@@ -3,6 +3,7 @@
 //! The wide matrix of settings runs on the software adapter, and a share of it in guests, where
 //! everything is a thousand times slower. Ignored tests are the rest: `make test-full` runs them.
 
+mod adapters;
 mod adoption;
 mod applications;
 mod building;
@@ -23,6 +24,7 @@ mod network;
 mod one_sided;
 mod outages;
 mod packaging;
+mod patience;
 mod ports;
 mod processes;
 mod series;

@@ -1,0 +1,1 @@
+//! Jobs on the software adapter's profile of each family of adapters.
