@@ -122,7 +122,7 @@ pub fn out_of_reach(peer: Name, fault: &Fault, ours: &Card, theirs: Option<&Card
 }
 
 pub fn failure(failure: &Failure, ours: &Card) -> String {
-    let Failure { peer, fault, rail, remote, ever_connected } = failure;
+    let Failure { peer, fault, rail, remote, ever_connected, .. } = failure;
     // A peer that only ever sent to this rank has not been introduced.
     let their_ports = match remote {
         Some(port) => port.to_string(),

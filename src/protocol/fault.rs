@@ -5,6 +5,7 @@ use std::io;
 use thiserror::Error;
 
 use super::card::{Name, Port};
+use super::peer::PeerId;
 
 /// A verbs or rdma_cm call that failed.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
@@ -153,6 +154,7 @@ impl Fault {
 /// The end of a peer, reported once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
+    pub id: PeerId,
     pub peer: Name,
     pub fault: Fault,
     /// The local rail on which it happened.
@@ -161,4 +163,7 @@ pub struct Failure {
     pub remote: Option<Port>,
     /// Whether a connection to the peer was ever made.
     pub ever_connected: bool,
+    /// Whether a message for the peer was unsent, or a transfer unfinished. Frames that the device
+    /// had taken do not count.
+    pub had_work: bool,
 }

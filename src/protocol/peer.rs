@@ -148,8 +148,12 @@ impl<M> Link<M> {
     }
 
     /// Whether work that was accepted for the peer has yet to be posted or to finish.
+    pub fn has_work(&self) -> bool {
+        !self.backlog.is_empty() || self.unfinished_transfers > 0
+    }
+
     pub fn is_busy(&self) -> bool {
-        !self.backlog.is_empty() || !self.dials.is_empty() || self.unfinished_transfers > 0
+        self.has_work() || !self.dials.is_empty()
     }
 }
 

@@ -71,7 +71,11 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
         let fault =
             if kind == Kind::Iwarp { Fault::Silent } else { Status::RetriesExceeded.into() };
         let remote = Some(world.ranks[1].card.ports[0]);
-        let failure = Failure { peer: name_of(1), fault, rail: 0, remote, ever_connected: true };
+        let (id, peer) = (world.ranks[0].failures[0].id, name_of(1));
+        let failure =
+            Failure { id, peer, fault, rail: 0, remote, ever_connected: true, had_work: false };
+        assert_eq!(world.transport(0).name_of(id), peer);
+        assert!(world.transport(0).is_lost(id));
         assert_eq!(world.ranks[0].failures, [failure]);
         world.finish();
     }
@@ -142,8 +146,8 @@ fn a_peer_that_never_answers_is_reported_as_never_connected() {
     world.cut_off(1);
     world.plan(0, [Step::send(1, 8), Step::Add { to: 1 }]);
     world.run();
-    let Failure { fault, ever_connected, .. } = &world.ranks[0].failures[0];
-    assert_eq!((fault, ever_connected), (&Fault::Unanswered, &false));
+    let Failure { fault, ever_connected, had_work, .. } = &world.ranks[0].failures[0];
+    assert_eq!((fault, ever_connected, had_work), (&Fault::Unanswered, &false, &true));
     assert_eq!(world.now_ns() / 1_000_000_000, 60);
     world.finish();
 }

@@ -167,6 +167,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.peers[peer].is_released = true;
     }
 
+    /// Whether the peer has failed, so that all work for it fails too.
+    pub fn is_lost(&self, peer: PeerId) -> bool {
+        self.peers[peer].health == Health::Failed
+    }
+
     pub fn name_of(&self, peer: PeerId) -> Name {
         self.peers[peer].name
     }
@@ -186,7 +191,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if self.needs_card(peer)
             && let Err(fault) = card.and_then(|card| self.read_card(peer, &card))
         {
-            self.fail_peer(peer, fault, 0);
+            // A card is read only for work that is about to be queued.
+            self.lose_peer(peer, fault, 0, true);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::protocol::fault::{Failure, Fault, Status, WireError};
 use crate::protocol::frame::Control;
 use crate::protocol::hello::Step;
 use crate::protocol::lane::{Chore, Lane, LaneId, Role, State};
-use crate::protocol::peer::{Health, PeerId};
+use crate::protocol::peer::{Health, Link, PeerId};
 use crate::protocol::send_queue::Purpose;
 
 /// How long to wait for a device that never says that a halted queue pair has drained.
@@ -98,12 +98,24 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Reports the peer's end, once, and gives back all the work that it had.
     pub(super) fn fail_peer(&mut self, peer: PeerId, fault: Fault, rail: usize) {
+        let had_work = self.peers.link(peer).is_some_and(Link::has_work);
+        self.lose_peer(peer, fault, rail, had_work);
+    }
+
+    pub(super) fn lose_peer(&mut self, peer: PeerId, fault: Fault, rail: usize, had_work: bool) {
         let record = &self.peers[peer];
         if record.health != Health::Failed && !record.is_released && !self.is_closing {
             let routes = record.link.as_ref().map_or(&[][..], |link| link.routes());
             let remote = routes.iter().find(|route| route.rail == rail).map(|route| route.port);
-            let (name, ever_connected) = (record.name, record.ever_connected);
-            self.ready.failures.push(Failure { peer: name, fault, rail, remote, ever_connected });
+            self.ready.failures.push(Failure {
+                id: peer,
+                peer: record.name,
+                fault,
+                rail,
+                remote,
+                ever_connected: record.ever_connected,
+                had_work,
+            });
         }
         self.peers[peer].health = Health::Failed;
         self.abandon(peer, Outcome::Unreachable, |_| false);
