@@ -129,6 +129,12 @@ fn cpus_in_mask(mask: &str) -> impl Iterator<Item = usize> {
     bits.enumerate().filter_map(|(cpu, set)| set.then_some(cpu))
 }
 
+/// The size of a page, which is the unit in which the kernel pins and counts memory.
+pub fn page_bytes() -> usize {
+    // SAFETY: the call takes no pointer, and Linux always knows the answer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// What `ulimit -l` says, or `None` for no limit.
 pub fn ulimit_bytes() -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };

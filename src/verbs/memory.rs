@@ -11,9 +11,10 @@ use std::{ptr, slice};
 use rdma_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr, ibv_sge};
 
 use super::device::Device;
+use super::host::page_bytes;
 use super::registrar::Rights;
 use super::sys::{check, created, last_error};
-use crate::protocol::fabric::{self, MAX_RAILS, PAGE_BYTES, Remote};
+use crate::protocol::fabric::{self, MAX_RAILS, Remote};
 use crate::protocol::fault::DeviceError;
 use crate::protocol::frame::CACHE_LINE_BYTES;
 
@@ -107,8 +108,8 @@ struct Slab {
 ///
 /// Large user buffers start at or just after a page boundary. A copy from one to a few bytes
 /// further into another page looks to x86 like an overlap, and is several times slower.
-fn lead_bytes(slab_bytes: usize) -> usize {
-    slab_bytes.wrapping_neg() % PAGE_BYTES / CACHE_LINE_BYTES * CACHE_LINE_BYTES
+fn lead_bytes(slab_bytes: usize, page_bytes: usize) -> usize {
+    slab_bytes.wrapping_neg() % page_bytes / CACHE_LINE_BYTES * CACHE_LINE_BYTES
 }
 
 /// A piece of a registered slab, which lasts as long as any of its pieces.
@@ -130,8 +131,9 @@ impl Buffer {
         rights: Rights,
     ) -> Result<Vec<Self>, DeviceError> {
         let slab_bytes = count.saturating_mul(bytes);
-        let pages = Pages::map(lead_bytes(slab_bytes).saturating_add(slab_bytes))?;
-        let first = pages.address.wrapping_add(lead_bytes(slab_bytes));
+        let lead_bytes = lead_bytes(slab_bytes, page_bytes());
+        let pages = Pages::map(lead_bytes.saturating_add(slab_bytes))?;
+        let first = pages.address.wrapping_add(lead_bytes);
         // SAFETY: the range ends with the pages, which the slab keeps for as long as the region.
         let region = unsafe { Region::new(device, first, slab_bytes, rights) }?;
         let slab = Arc::new(Slab { region, _pages: pages });
@@ -283,10 +285,15 @@ mod tests {
 
     #[test]
     fn a_slabs_lead_keeps_its_alignment_and_its_page_count() {
-        for slab_bytes in 1..3 * PAGE_BYTES {
-            let lead = lead_bytes(slab_bytes);
-            assert_eq!(lead % CACHE_LINE_BYTES, 0);
-            assert_eq!((lead + slab_bytes).div_ceil(PAGE_BYTES), slab_bytes.div_ceil(PAGE_BYTES));
+        for page_bytes in [4096, 65536] {
+            for slab_bytes in 1..3 * page_bytes {
+                let lead = lead_bytes(slab_bytes, page_bytes);
+                assert_eq!(lead % CACHE_LINE_BYTES, 0);
+                assert_eq!(
+                    (lead + slab_bytes).div_ceil(page_bytes),
+                    slab_bytes.div_ceil(page_bytes)
+                );
+            }
         }
     }
 
@@ -294,8 +301,8 @@ mod tests {
     fn no_long_send_buffer_starts_a_page() {
         let bytes = frame::buffer_bytes(DEFAULT_MESSAGE_BYTES);
         for count in 1..=8 {
-            let lead = lead_bytes(count * bytes);
-            assert!((0..count).all(|index| !(lead + index * bytes).is_multiple_of(PAGE_BYTES)));
+            let lead = lead_bytes(count * bytes, 4096);
+            assert!((0..count).all(|index| !(lead + index * bytes).is_multiple_of(4096)));
         }
     }
 }

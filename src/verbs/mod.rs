@@ -24,7 +24,7 @@ mod udcm;
 mod waiter;
 
 pub use fabric::{Caller, QueuePair, Verbs};
-pub use host::{memlock_limit_bytes, ulimit_bytes};
+pub use host::{memlock_limit_bytes, page_bytes, ulimit_bytes};
 pub use memory::{Buffer, Memory, View};
 pub use open::survey;
 pub use options::{BadSubnet, Filter, Options, Subnet};
