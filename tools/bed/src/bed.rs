@@ -16,7 +16,9 @@ const ADAPTER_LIBRARY: &str = "libsoftware_adapter.so";
 /// How the software adapter is to behave.
 #[derive(Clone, Copy, Debug)]
 pub struct Adapter {
-    /// Whether it places a write's bytes in order, and says so.
+    /// The family of adapters that it stands in for, by its driver's name.
+    pub profile: &'static str,
+    /// Whether it places a write's bytes in order, and says so, if its family does.
     pub in_order: bool,
     /// Splits a job between two daemons. Open MPI then takes them for two nodes, and one-sided
     /// traffic crosses the device instead of shared memory.
@@ -25,7 +27,7 @@ pub struct Adapter {
 
 impl Default for Adapter {
     fn default() -> Self {
-        Self { in_order: true, two_daemons: false }
+        Self { profile: "mlx5", in_order: true, two_daemons: false }
     }
 }
 
@@ -131,7 +133,8 @@ impl Bed {
         Ok(vec![
             ("LD_PRELOAD", text(self.scratch.path().join(ADAPTER_LIBRARY))),
             ("SOFTWARE_ADAPTER_DIR", text(fabrics.fresh_directory()?)),
-            ("SOFTWARE_ADAPTER_IN_ORDER", u8::from(options.in_order).to_string()),
+            ("SOFTWARE_ADAPTER_PROFILE", options.profile.into()),
+            ("SOFTWARE_ADAPTER_IN_ORDER", if options.in_order { "" } else { "0" }.into()),
         ])
     }
 

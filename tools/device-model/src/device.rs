@@ -336,6 +336,7 @@ impl<M: Memory, W: Wire> Device<M, W> {
     pub fn destroy_qp(&mut self, id: QpId) -> Result<(), Error> {
         let mut qp = find!(self, self.qps.remove(id.0));
         qp.hang_up(&mut self.engine);
+        qp.lose_completions(&mut self.engine);
         if self.engine.profile.purges_completions {
             qp.purge_completions(&mut self.engine);
         }

@@ -41,6 +41,9 @@ pub struct Profile {
     pub delays_acks: bool,
     /// Whether destroying a queue pair removes its unpolled completions. Devices differ.
     pub purges_completions: bool,
+    /// Whether stopping or destroying a queue pair loses the completions that wait on its
+    /// completion queues behind the first, whichever queue pair they are for.
+    pub flush_loses_completions: bool,
     /// The most packets of each direction that a queue pair transmits in one step.
     pub packets_per_step: u32,
 }
@@ -67,6 +70,7 @@ impl Profile {
             watches_buffers: true,
             delays_acks: false,
             purges_completions: true,
+            flush_loses_completions: false,
             packets_per_step: 4,
         }
     }

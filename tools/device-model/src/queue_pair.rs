@@ -83,6 +83,22 @@ impl QueuePair {
         }
     }
 
+    /// What the first flush of a queue pair does on a faulty device. The completions that flushes
+    /// make are kept apart from the device's own, and are safe.
+    pub(crate) fn lose_completions(&self, engine: &mut Engine<impl Memory, impl Wire>) {
+        if !engine.profile.flush_loses_completions || self.state == QpState::Error {
+            return;
+        }
+        for id in [self.spec.send_cq, self.spec.receive_cq] {
+            if let Some(cq) = engine.cqs.get_mut(id.0) {
+                let mut is_first = true;
+                cq.entries.retain(|entry| {
+                    entry.completion.status == Status::Flushed || std::mem::take(&mut is_first)
+                });
+            }
+        }
+    }
+
     /// Stops answering and enters the error state.
     pub(crate) fn shut_down(&mut self, engine: &mut Engine<impl Memory, impl Wire>) {
         if self.state != QpState::Error {
@@ -92,6 +108,7 @@ impl QueuePair {
     }
 
     pub(crate) fn enter_error(&mut self, engine: &mut Engine<impl Memory, impl Wire>) {
+        self.lose_completions(engine);
         self.state = QpState::Error;
         self.flush_sends(engine);
         self.flush_receives(engine);

@@ -5,10 +5,11 @@ use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{process, ptr, thread};
 
-use device_model::{Counters, Device, Error};
+use device_model::{Counters, CqId, Device, Error, QpId};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::events::Events;
+use crate::families::Family;
 use crate::memory::ProcessMemory;
 use crate::settings::{SETTINGS, die};
 use crate::wire::{NODE, SharedMemoryWire};
@@ -30,6 +31,9 @@ pub type Model = Device<ProcessMemory, SharedMemoryWire>;
 pub struct Adapter {
     pub device: Model,
     pub events: Events,
+    pub family: &'static Family,
+    /// Stopped queue pairs that would crash a poll of this completion queue.
+    pub fatal_to_poll: Vec<(CqId, QpId)>,
     pub post_calls: u64,
     started: Instant,
 }
@@ -78,7 +82,14 @@ fn start() -> Lock {
     // A starting thread maps memory, and MPI libraries rewrite the code of `mmap` and `munmap` just
     // after they open a device. It cannot start at all while a library is being loaded.
     let _ = has_started.recv_timeout(START_PATIENCE);
-    Lock::new(Adapter { device, events: Events::default(), post_calls: 0, started: Instant::now() })
+    Lock::new(Adapter {
+        device,
+        events: Events::default(),
+        family: SETTINGS.family,
+        fatal_to_poll: Vec::new(),
+        post_calls: 0,
+        started: Instant::now(),
+    })
 }
 
 impl Adapter {

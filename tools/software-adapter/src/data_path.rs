@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::slice;
 
 use device_model::{
-    Atomic, Completion, CqId, Destination, Error, Operation, Payload, QpId, Remote, SendRequest,
-    Sge, SrqId,
+    Atomic, Completion, CqId, Destination, Operation, Payload, QpId, Remote, SendRequest, Sge,
+    SrqId,
 };
 use rdma_sys::ibv_wr_opcode::{
     IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE,
@@ -16,10 +16,10 @@ use rdma_sys::{
 };
 use smallvec::SmallVec;
 
-use crate::adapter::{Adapter, Model, lock};
+use crate::adapter::{Adapter, lock};
 use crate::queue_pairs::QueuePair;
 use crate::resources::destination_lid;
-use crate::{Errno, error_number, zeroed};
+use crate::{Errno, error_number, faults, zeroed};
 
 const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
 /// A Q_Key with this bit in a request stands for the queue pair's own.
@@ -70,21 +70,58 @@ unsafe fn operation(qp: &QueuePair, request: &ibv_send_wr) -> Result<Operation, 
 
 /// # Safety
 /// `request` is a valid work request for `qp`.
+#[inline(always)]
+pub unsafe fn read_request<'a>(
+    qp: &QueuePair,
+    request: &'a ibv_send_wr,
+) -> Result<(Operation, &'a [Sge]), Errno> {
+    let count = usize::try_from(request.num_sge).map_err(|_| libc::EINVAL)?;
+    // SAFETY: the caller's promise; `Sge` is laid out as `ibv_sge`.
+    unsafe { Ok((operation(qp, request)?, slice_or_empty(request.sg_list.cast::<Sge>(), count))) }
+}
+
+/// # Safety
+/// The entry names readable bytes, whatever its key.
+#[inline(always)]
+pub unsafe fn inline_bytes(sge: &Sge) -> &[u8] {
+    // SAFETY: the caller's promise.
+    unsafe { slice_or_empty(sge.address as *const u8, sge.length as usize) }
+}
+
+/// # Safety
+/// `request` is a valid work request for `qp`.
 unsafe fn post_one(
     adapter: &mut Adapter,
     qp: &QueuePair,
     request: &ibv_send_wr,
 ) -> Result<(), Errno> {
+    let is_inline = request.send_flags & ibv_send_flags::IBV_SEND_INLINE.0 != 0;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (operation, sges) = read_request(qp, request)?;
+        post(adapter, qp, request, operation, sges, is_inline)
+    }
+}
+
+/// Hands the model an operation, with the identifier and the other flags of `request`.
+///
+/// # Safety
+/// Inline entries name readable bytes.
+#[inline(always)]
+pub unsafe fn post(
+    adapter: &mut Adapter,
+    qp: &QueuePair,
+    request: &ibv_send_wr,
+    operation: Operation,
+    sges: &[Sge],
+    is_inline: bool,
+) -> Result<(), Errno> {
     let has = |flag: ibv_send_flags| request.send_flags & flag.0 != 0;
-    let count = usize::try_from(request.num_sge).map_err(|_| libc::EINVAL)?;
-    // SAFETY: the caller's promise; `Sge` is laid out as `ibv_sge`.
-    let (operation, sges) =
-        unsafe { (operation(qp, request)?, slice_or_empty(request.sg_list.cast::<Sge>(), count)) };
     let mut pieces = SmallVec::<[&[u8]; 4]>::new();
-    let payload = if has(ibv_send_flags::IBV_SEND_INLINE) {
+    let payload = if is_inline {
         for sge in sges {
-            // SAFETY: inline entries name readable bytes, whatever their keys.
-            pieces.push(unsafe { slice_or_empty(sge.address as *const u8, sge.length as usize) });
+            // SAFETY: the caller's promise.
+            pieces.push(unsafe { inline_bytes(sge) });
         }
         Payload::Inline(&pieces)
     } else {
@@ -108,12 +145,17 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     let mut adapter = lock();
     adapter.post_calls += 1;
+    let mut previous_bytes = 0;
     // SAFETY: the crate's contract; every `ibv_qp` of ours starts a `QueuePair`.
     unsafe {
         while let Some(request) = next.as_ref() {
-            if let Err(errno) = post_one(&mut adapter, &*qp.cast(), request) {
+            let posted = match adapter.family.faults {
+                [] => post_one(&mut adapter, &*qp.cast(), request),
+                _ => faults::post_send(&mut adapter, &*qp.cast(), request, &mut previous_bytes),
+            };
+            if let Err(errno) = posted {
                 refused.write(next);
-                return errno;
+                return faults::post_status(&adapter, errno);
             }
             next = request.next;
         }
@@ -126,16 +168,16 @@ pub unsafe extern "C" fn post_send(
 unsafe fn post_receives(
     mut next: *mut ibv_recv_wr,
     refused: *mut *mut ibv_recv_wr,
-    post: impl Fn(&mut Model, u64, &[Sge]) -> Result<(), Error>,
+    post: impl Fn(&mut Adapter, u64, &[Sge]) -> Result<(), Errno>,
 ) -> c_int {
     let mut adapter = lock();
     // SAFETY: the caller's promise; `Sge` is laid out as `ibv_sge`.
     unsafe {
         while let Some(request) = next.as_ref() {
             let sges = slice_or_empty(request.sg_list.cast(), request.num_sge.max(0) as usize);
-            if let Err(errno) = adapter.call(|device| post(device, request.wr_id, sges)) {
+            if let Err(errno) = post(&mut adapter, request.wr_id, sges) {
                 refused.write(next);
-                return errno;
+                return faults::post_status(&adapter, errno);
             }
             next = request.next;
         }
@@ -151,7 +193,10 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the crate's contract.
     unsafe {
         let qp = QpId((*qp).qp_num);
-        post_receives(list, refused, |device, id, sges| device.post_receive(qp, id, sges))
+        post_receives(list, refused, |adapter, id, sges| {
+            faults::refuse_if_stopped(adapter, qp)?;
+            adapter.call(|device| device.post_receive(qp, id, sges))
+        })
     }
 }
 
@@ -163,7 +208,9 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: the crate's contract.
     unsafe {
         let srq = SrqId((*srq).handle);
-        post_receives(list, refused, |device, id, sges| device.post_srq_receive(srq, id, sges))
+        post_receives(list, refused, |adapter, id, sges| {
+            adapter.call(|device| device.post_srq_receive(srq, id, sges))
+        })
     }
 }
 
@@ -187,6 +234,10 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc)
     // SAFETY: the crate's contract.
     let id = CqId(unsafe { (*cq).handle });
     let mut adapter = lock();
+    if adapter.fatal_to_poll.iter().any(|&(cq, _)| cq == id) {
+        drop(adapter);
+        faults::crash();
+    }
     adapter.poll();
     let mut count = 0;
     while count < room

@@ -1,10 +1,13 @@
 //! Finding, opening and describing the device.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::io::ErrorKind;
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
-use std::ptr;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::sync::LazyLock;
+use std::{fs, ptr};
 
 use device_model::Lid;
 use rdma_sys::{
@@ -13,15 +16,14 @@ use rdma_sys::{
 };
 
 use crate::events::create_event_fd;
-use crate::settings::SETTINGS;
+use crate::families::Fault;
+use crate::settings::{SETTINGS, die};
 use crate::wire::NODE;
 use crate::{Errno, adapter, allocate, data_path, error_number, pointer_or_null, release};
 use crate::{zero_or_minus_one, zeroed};
 
 const NAME: &CStr = c"soft0";
 const DEVICE_FILE: &CStr = c"/dev/infiniband/soft0";
-/// A ConnectX-5's. openib tunes itself by these, and uses no eager RDMA on a part it does not know.
-const VENDOR_AND_PART: (u32, u32) = (0x2c9, 4119);
 const GUID_BASE: u64 = 0x0200_0000_0000_0000;
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
 /// The default partition and one more.
@@ -45,13 +47,35 @@ static DEVICE: LazyLock<PaddedDevice> = LazyLock::new(|| {
         transport_type: ibv_transport_type::IBV_TRANSPORT_IB,
         name: c_text(NAME),
         dev_name: c_text(NAME),
+        ibdev_path: c_text(&describe_in_sysfs()),
         ..zeroed()
     };
     PaddedDevice { device, padding: [0; 32] }
 });
 
+/// Makes the device's directory in the sysfs that the fabric's directory stands in for, with the
+/// link that names its driver.
+fn describe_in_sysfs() -> CString {
+    let family = SETTINGS.family;
+    let directory = SETTINGS.directory.join("devices").join(family.name);
+    let made = fs::create_dir_all(directory.join("device")).and_then(|()| {
+        let driver = Path::new("../../../bus/pci/drivers").join(family.pci_driver);
+        symlink(driver, directory.join("device/driver"))
+    });
+    match made {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => die(&format!(
+            "cannot use SOFTWARE_ADAPTER_DIR {}: {error}",
+            SETTINGS.directory.display()
+        )),
+        _ => CString::new(directory.as_os_str().as_bytes()).expect("the environment has no NUL"),
+    }
+}
+
+/// Cut short if need be, and terminated.
 fn c_text<const N: usize>(text: &CStr) -> [c_char; N] {
-    std::array::from_fn(|index| text.to_bytes().get(index).map_or(0, |&byte| byte as c_char))
+    std::array::from_fn(|index| {
+        text.to_bytes().get(index).filter(|_| index < N - 1).map_or(0, |&byte| byte as c_char)
+    })
 }
 
 /// Checks a port's number and counts it from zero.
@@ -160,8 +184,8 @@ unsafe extern "C" fn ibv_query_device(_: *mut ibv_context, out: *mut ibv_device_
         sys_image_guid: node_guid,
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
-        vendor_id: VENDOR_AND_PART.0,
-        vendor_part_id: VENDOR_AND_PART.1,
+        vendor_id: SETTINGS.family.vendor_id,
+        vendor_part_id: SETTINGS.family.part_id,
         device_cap_flags: rdma_sys::ibv_device_cap_flags::IBV_DEVICE_RC_RNR_NAK_GEN.0,
         max_qp: objects,
         max_qp_wr: depth,
@@ -176,8 +200,8 @@ unsafe extern "C" fn ibv_query_device(_: *mut ibv_context, out: *mut ibv_device_
         max_qp_init_rd_atom: reads,
         atomic_cap,
         max_ah: c_int::MAX,
-        max_srq: objects,
-        max_srq_wr: depth,
+        max_srq: if profile.srq { objects } else { 0 },
+        max_srq_wr: if profile.srq { depth } else { 0 },
         max_srq_sge: sges,
         max_pkeys: PKEYS.len() as u16,
         phys_port_cnt: SETTINGS.ports,
@@ -190,13 +214,14 @@ unsafe extern "C" fn ibv_query_device(_: *mut ibv_context, out: *mut ibv_device_
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, out: *mut u8) -> c_int {
+    let hides_limit = SETTINGS.family.has(Fault::NoMessageLimit);
     error_number(lid(port).map(|lid| {
         let attributes = ibv_port_attr {
             state: ibv_port_state::IBV_PORT_ACTIVE,
             max_mtu: ibv_mtu::IBV_MTU_4096,
             active_mtu: ibv_mtu::IBV_MTU_4096,
             gid_tbl_len: 1,
-            max_msg_sz: SETTINGS.profile.max_message_bytes,
+            max_msg_sz: if hides_limit { 0 } else { SETTINGS.profile.max_message_bytes },
             pkey_tbl_len: PKEYS.len() as u16,
             lid,
             sm_lid: 1,

@@ -14,6 +14,8 @@ mod adapter;
 mod data_path;
 mod discovery;
 mod events;
+mod families;
+mod faults;
 mod inbox;
 mod memory;
 mod queue_pairs;

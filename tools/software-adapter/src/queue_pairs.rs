@@ -1,5 +1,6 @@
 //! Creating, changing, querying and destroying queue pairs.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 
 use device_model::{Access, CqId, QpAttributes, QpId, QpSpec, QpState, Service, SrqId};
@@ -12,6 +13,7 @@ use rdma_sys::{ibv_mtu, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, i
 use crate::adapter::lock;
 use crate::discovery::{PKEYS, port_index};
 use crate::events::{Subject, retire};
+use crate::families::Fault;
 use crate::resources::release_if;
 use crate::settings::SETTINGS;
 use crate::{Errno, allocate, error_number, pointer_or_null, zeroed};
@@ -24,6 +26,9 @@ const STATES: [(ibv_qp_state::Type, QpState); 5] = [
     (IBV_QPS_ERR, QpState::Error),
 ];
 
+/// The exponent of a device that sets its own acknowledgement timeout.
+const OWN_TIMEOUT: u8 = 16;
+
 /// What an `ibv_qp` of ours is the start of.
 #[repr(C)]
 pub struct QueuePair {
@@ -31,11 +36,8 @@ pub struct QueuePair {
     pub signals_all: bool,
     /// All that has been set so far.
     pub attributes: ibv_qp_attr,
-}
-
-/// Hardware grants the rest of the last 64-byte block of a request, after a 4-byte length.
-fn granted_inline_bytes(asked: u32) -> u32 {
-    (u64::from(asked) + 4).next_multiple_of(64).min(u32::MAX.into()) as u32 - 4
+    /// For [`Fault::StaleAddend`]. The adapter's lock guards it.
+    pub swap_field: Cell<u64>,
 }
 
 #[unsafe(no_mangle)]
@@ -52,6 +54,7 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: &mut ibv_qp_init_attr)
     let (Some(send_cq), Some(receive_cq)) = (send_cq, receive_cq) else {
         return pointer_or_null(Err(libc::EINVAL));
     };
+    let (inline_bytes, told_bytes) = SETTINGS.family.grant_inline_bytes(init.cap.max_inline_data);
     let spec = QpSpec {
         service,
         domain: domain.handle,
@@ -62,11 +65,11 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: &mut ibv_qp_init_attr)
         receive_depth: if srq.is_some() { 0 } else { init.cap.max_recv_wr },
         send_sges: init.cap.max_send_sge,
         receive_sges: if srq.is_some() { 0 } else { init.cap.max_recv_sge },
-        inline_bytes: granted_inline_bytes(init.cap.max_inline_data),
+        inline_bytes,
     };
     let mut adapter = lock();
     pointer_or_null(adapter.call(|device| device.create_qp(spec)).map(|id| {
-        init.cap.max_inline_data = spec.inline_bytes;
+        init.cap.max_inline_data = told_bytes;
         let verbs = ibv_qp {
             context: domain.context,
             qp_context: init.qp_context,
@@ -79,7 +82,12 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: &mut ibv_qp_init_attr)
             ..zeroed()
         };
         let attributes = ibv_qp_attr { cap: init.cap, path_mtu: ibv_mtu::IBV_MTU_4096, ..zeroed() };
-        let qp = allocate(QueuePair { verbs, signals_all: init.sq_sig_all != 0, attributes });
+        let qp = allocate(QueuePair {
+            verbs,
+            signals_all: init.sq_sig_all != 0,
+            attributes,
+            swap_field: Cell::new(0),
+        });
         adapter.events.listen(Subject::Qp(id), qp, context.async_fd, None);
         qp
     }))
@@ -152,7 +160,11 @@ fn translate(attributes: &ibv_qp_attr) -> Result<QpAttributes, Errno> {
         receive_psn: attributes.rq_psn,
         max_reads: attributes.max_rd_atomic,
         max_remote_reads: attributes.max_dest_rd_atomic,
-        timeout: attributes.timeout,
+        timeout: if SETTINGS.family.has(Fault::OwnTimeout) {
+            OWN_TIMEOUT
+        } else {
+            attributes.timeout
+        },
         retry_count: attributes.retry_cnt,
         rnr_retry: attributes.rnr_retry,
         ..QpAttributes::default()
@@ -170,7 +182,15 @@ fn modify(qp: &mut QueuePair, given: &ibv_qp_attr, mask: Mask) -> Result<(), Err
         QpState::Reset | QpState::Error => QpAttributes::default(),
         _ => translate(&merged)?,
     };
-    lock().call(|device| device.modify_qp(QpId(qp.verbs.qp_num), state, &attributes))?;
+    let (mut adapter, id) = (lock(), QpId(qp.verbs.qp_num));
+    adapter.call(|device| device.modify_qp(id, state, &attributes))?;
+    if state == QpState::Error
+        && !qp.verbs.srq.is_null()
+        && adapter.family.has(Fault::PollCrashesAfterSrqStop)
+    {
+        // SAFETY: a completion queue outlives its queue pairs.
+        adapter.fatal_to_poll.push((CqId(unsafe { (*qp.verbs.recv_cq).handle }), id));
+    }
     (qp.verbs.state, qp.attributes) = (merged.qp_state, merged);
     Ok(())
 }
@@ -221,6 +241,7 @@ unsafe extern "C" fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int {
     // SAFETY: the crate's contract.
     let id = QpId(unsafe { (*qp).verbs.qp_num });
     let mut adapter = lock();
+    adapter.fatal_to_poll.retain(|&(_, stopped)| stopped != id);
     let destroyed = adapter.call(|device| device.destroy_qp(id));
     // SAFETY: the crate's contract, and no event names the queue pair any more.
     unsafe { release_if(destroyed.map(|()| retire(adapter, Subject::Qp(id))), qp) }

@@ -6,11 +6,15 @@ use std::sync::LazyLock;
 
 use device_model::Profile;
 
+use crate::families::{FAMILIES, Family};
+
 pub struct Settings {
     /// Processes that name the same directory are on the same fabric.
     pub directory: PathBuf,
     pub ports: u8,
     pub prints_statistics: bool,
+    pub family: &'static Family,
+    /// The family's, as the other variables change it.
     pub profile: Profile,
 }
 
@@ -58,18 +62,22 @@ fn read() -> Result<Settings, String> {
             .ok_or("set SOFTWARE_ADAPTER_DIR to a directory on tmpfs, such as /dev/shm/fabric")?;
     let max_registered_bytes =
         setting("MAX_REGISTERED_BYTES", u64::MAX, "a number of bytes", |word| word.parse().ok())?;
+    let names = FAMILIES.each_ref().map(|family| family.name).join(", ");
+    let family = setting("PROFILE", &FAMILIES[0], &format!("one of {names}"), |word| {
+        FAMILIES.iter().find(|family| family.name == word)
+    })?;
     Ok(Settings {
         directory: std::path::absolute(directory).map_err(|error| error.to_string())?,
         ports: setting("PORTS", 1, "1 or 2", |word| {
             word.parse().ok().filter(|n| matches!(n, 1 | 2))
         })?,
         prints_statistics: switch("STATS", false)?,
+        family,
         profile: Profile {
-            writes_in_order: switch("IN_ORDER", true)?,
-            atomics: switch("ATOMICS", true)?,
-            max_inline_bytes: 956,
+            writes_in_order: switch("IN_ORDER", family.profile.writes_in_order)?,
+            atomics: switch("ATOMICS", family.profile.atomics)?,
             max_registered_bytes,
-            ..Profile::fast()
+            ..family.profile
         },
     })
 }
