@@ -134,9 +134,9 @@ pub trait Fabric: Sized {
     /// Answers a caller with `reply` and no connection. The reply may be lost.
     fn refuse(&mut self, caller: Self::Caller, reply: &HandshakeBytes);
 
-    /// Moves a queue pair in any state to the error state, after which it touches no memory. Tells
-    /// the other side as best it can: by sending `hang_up`, or in a way that raises
-    /// [`Signal::Disconnected`] there.
+    /// Stops a queue pair in any state, after which it touches no memory. Tells the other side as
+    /// best it can: by sending `hang_up`, or in a way that raises [`Signal::Disconnected`] there.
+    /// The receives of one that never connected may not be flushed.
     fn halt(&mut self, queue_pair: &mut Self::QueuePair, hang_up: &HandshakeBytes);
 
     /// The next connection or device event, if one is waiting.
@@ -175,7 +175,7 @@ pub trait Buffer {
     fn remote(&self) -> Remote;
 }
 
-/// What a port can do, as its device reported it.
+/// What a port can do: what its device reported, less what its driver is known to get wrong.
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     /// Such as `mlx5_0:1`.
@@ -192,7 +192,7 @@ pub struct Capabilities {
     pub read_depth: u8,
     /// The longest single request.
     pub max_request_bytes: u64,
-    /// Whether the device has 64-bit fetch-add and compare-swap.
+    /// Whether the device can serve and request 64-bit fetch-add and compare-swap.
     pub atomics: bool,
 }
 

@@ -74,6 +74,13 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// Whether the user set a parameter, named without its prefix.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.effective.iter().any(|it| it.name == name && it.origin.is_some())
+    }
+}
+
 /// What the module tells Open MPI about itself. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModuleSettings {

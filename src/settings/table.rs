@@ -6,7 +6,7 @@ use super::value::{self, Expected, bytes, interval, switch, timeout, tristate, u
 use super::{Settings, parse_receive_queues};
 use crate::protocol::card::Method;
 use crate::protocol::config::{EagerRdma, MESSAGE_BYTES_RANGE, QueueSpec, RING_BYTES_RANGE};
-use crate::verbs::Filter;
+use crate::verbs::{ATOMICS_QUIRK, Filter, INLINE_QUIRK, QUIRKS};
 
 pub struct Parameter {
     /// Without the `btl_verbs_` prefix.
@@ -143,7 +143,8 @@ parameters! {
     mtu = "auto", level 1, openib [mtu, ib_mtu],
     set!(settings.ports.mtu_bytes, |text| unless(text, "0", value::mtu_bytes)?);
 
-    /// The service level, from 0 to 15. On a VLAN with RoCE it selects the priority.
+    /// The service level, from 0 to 15. On a VLAN with RoCE it selects the priority. Intel
+    /// adapters ignore it, and go by traffic_class.
     ib_service_level = "auto", level 2, openib [ib_service_level],
     set!(settings.ports.service_level, |text| Some(whole(text, 0..=15)?));
 
@@ -153,7 +154,7 @@ parameters! {
     set!(settings.ports.traffic_class, |text| Some(whole(text, 0..=255)?));
 
     /// An exponent from 0 to 31: a packet is sent again after 4.096 microseconds times 2 to this
-    /// power. 18 is about a second, and 0 waits for ever.
+    /// power. 18 is about a second, and 0 waits for ever. Intel adapters ignore it.
     ib_timeout = "18", level 3, openib [ib_timeout],
     set!(settings.ports.timeout_exponent, |text| whole(text, 0..=31)?);
 
@@ -163,7 +164,7 @@ parameters! {
     set!(settings.ports.retry_count, |text| whole(text, 0..=7)?);
 
     /// InfiniBand's code, from 0 to 31, for a sender's pause when the receiver has no buffer. 1 is
-    /// 0.01 ms, 6 is 0.08 ms, 25 is 61 ms and 0 is 655 ms.
+    /// 0.01 ms, 6 is 0.08 ms, 25 is 61 ms and 0 is 655 ms. Intel adapters ignore it.
     ib_min_rnr_timer = "6", level 6, openib [ib_min_rnr_timer],
     set!(settings.ports.min_rnr_timer, |text| whole(text, 0..=31)?);
 
@@ -223,9 +224,9 @@ parameters! {
     cq_size = "0", level 6, openib [cq_size, ib_cq_size],
     set!(settings.transport.min_completions, |text| whole(text, 0..=1 << 24)?);
 
-    /// The most bytes sent inside a work request, if the device allows as many. -1 takes the
-    /// default.
-    max_inline_data = "256", level 5, openib [max_inline_data, ib_max_inline_data],
+    /// The most bytes sent inside a work request, if the device allows as many. By default, or
+    /// with -1, 256, or less where the driver has a quirk.
+    max_inline_data = "auto", level 5, openib [max_inline_data, ib_max_inline_data],
     set_max_inline_data;
 
     /// One send in this many, from 1 to 1024, asks the device for a completion.
@@ -262,9 +263,15 @@ parameters! {
     flags = "send,put,get,atomics", level 4, openib [flags],
     set_flags;
 
-    /// Do atomics on this process's memory with its CPU, even if the device has them.
-    software_atomics = "0", level 5, openib [],
-    set!(settings.transport.software_atomics, |text| switch(text)?);
+    /// 1 does atomics on this process's memory with its CPU, and 0 with its device if that has
+    /// them. By default the device does them, unless its driver has a quirk.
+    software_atomics = "auto", level 5, openib [],
+    set_software_atomics;
+
+    /// Quirks that every host's rdma-core has the fix for, separated by commas: srq, atomics,
+    /// inline or flush. `btl-verbs doctor` lists a port's quirks and the versions that fix them.
+    ignore_quirks = "", level 5, openib [],
+    set_ignore_quirks;
 
     /// The longest single put or get, if both ports allow as much. Longer ones are split. 0 takes
     /// the default.
@@ -345,6 +352,25 @@ fn set_max_inline_data(draft: &mut Draft, text: &str) -> Result<(), Expected> {
     if let Some(size) = unless(text, "-1", |text| bytes(text, 0..=64 << 10))? {
         draft.settings.transport.max_inline_bytes = size;
         draft.settings.ports.max_inline_bytes = size;
+        // With nothing inline, no driver's fault is in reach.
+        draft.settings.ports.lifted_quirks.extend((size > 0).then_some(INLINE_QUIRK));
+    }
+    Ok(())
+}
+
+fn set_software_atomics(draft: &mut Draft, text: &str) -> Result<(), Expected> {
+    let in_software = switch(text)?;
+    draft.settings.transport.software_atomics = in_software;
+    draft.settings.ports.lifted_quirks.extend((!in_software).then_some(ATOMICS_QUIRK));
+    Ok(())
+}
+
+fn set_ignore_quirks(draft: &mut Draft, text: &str) -> Result<(), Expected> {
+    for item in value::items(text) {
+        let mut with_a_fix = QUIRKS.iter().filter(|quirk| quirk.fixed_in.is_some());
+        let quirk = with_a_fix.find(|quirk| quirk.name.eq_ignore_ascii_case(item));
+        let quirk = quirk.ok_or("a list of srq, atomics, inline and flush")?;
+        draft.settings.ports.lifted_quirks.push(quirk.name);
     }
     Ok(())
 }
@@ -375,6 +401,15 @@ mod tests {
             let mut draft = Draft::default();
             (parameter.apply)(&mut draft, parameter.default).unwrap();
             assert_eq!(draft, Draft::default(), "{}", parameter.name);
+        }
+    }
+
+    #[test]
+    fn the_help_names_every_quirk_that_can_be_ignored() {
+        let help = PARAMETERS.iter().find(|it| it.name == "ignore_quirks").unwrap().help;
+        let refusal = set_ignore_quirks(&mut Draft::default(), "iwpmd").unwrap_err();
+        for quirk in QUIRKS.iter().filter(|quirk| quirk.fixed_in.is_some()) {
+            assert!(help.contains(quirk.name) && refusal.contains(quirk.name), "{}", quirk.name);
         }
     }
 

@@ -115,16 +115,6 @@ impl Device {
         self.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }
 
-    /// The size to ask for, for a rail's main completion queue.
-    ///
-    /// Soft-iWARP's library takes a queue whose mapping begins at offset 0x90000 for a failure, so
-    /// some dozens of queue pairs later it can make no more. A first queue of 1 MiB spans that
-    /// offset, and there it is not locked memory.
-    pub fn main_entries(&self, wanted: usize) -> usize {
-        const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
-        if self.limits.vendor_id == SOFT_IWARP_VENDOR { wanted.max(1 << 15) } else { wanted }
-    }
-
     /// Readable when the device has an asynchronous event.
     pub fn event_fd(&self) -> RawFd {
         // SAFETY: the context is open.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use rdma_sys::{ibv_qp, ibv_qp_type};
 
 use super::events::Source;
-use super::lists::{ReceiveList, SendList, Target};
+use super::lists::{self, ReceiveList, SendList, Target};
 use super::memory::{Buffer, Memory};
+use super::parking::{Parked, Unconnected};
 use super::queue_pair::{OwnedQp, Parts, Tuning};
 use super::queues::{Batch, CompletionQueue, SharedQueue};
 use super::rail::Rail;
@@ -29,6 +30,7 @@ pub struct Verbs {
     pub(super) batch: Box<Batch>,
     pub(super) signals: VecDeque<Signal<Self>>,
     pub(super) rdmacm: Option<rdmacm::Manager>,
+    pub(super) parked: Parked,
     pub(super) endpoints: [Option<udcm::Endpoint>; MAX_RAILS],
     pub(super) rails: Vec<Arc<Rail>>,
     pub(super) capabilities: Vec<Capabilities>,
@@ -47,6 +49,8 @@ pub struct QueuePair {
     tag: u32,
     handshake: Handshake,
     owned: Arc<OwnedQp>,
+    /// Only on a rail that parks queue pairs.
+    unconnected: Option<Box<Unconnected>>,
 }
 
 // SAFETY: `owned` is `Send`, and keeps `raw` alive.
@@ -75,6 +79,13 @@ impl QueuePair {
     pub fn tuning(&self) -> Result<Tuning, DeviceError> {
         self.owned.tuning()
     }
+
+    /// After this it touches no memory. One that is to be parked has none to touch.
+    fn stop(&self) {
+        if self.unconnected.is_none() {
+            self.owned.stop();
+        }
+    }
 }
 
 impl Drop for QueuePair {
@@ -84,7 +95,10 @@ impl Drop for QueuePair {
             && Arc::strong_count(id) > 1
         {
             id.disconnect();
-            self.owned.stop();
+            self.stop();
+        }
+        if let Some(unconnected) = &self.unconnected {
+            unconnected.park(&self.owned);
         }
     }
 }
@@ -101,6 +115,19 @@ impl Verbs {
     /// The data rate of all rails together, in megabits a second.
     pub fn link_megabits(&self) -> u32 {
         self.link_megabits
+    }
+
+    /// How many queue pairs that never connected are being kept.
+    pub fn parked_queue_pairs(&self) -> usize {
+        self.parked.len()
+    }
+
+    /// Posts the receives that were held back, just before a queue pair connects.
+    fn put_to_use(&mut self, queue_pair: &mut QueuePair) -> Result<(), DeviceError> {
+        let Some(unconnected) = queue_pair.unconnected.take() else { return Ok(()) };
+        let receives = unconnected.receives.take().into_iter();
+        // SAFETY: the queue pair is live, and the trait has the transport keep the buffers.
+        unsafe { self.receives.post_entries(Target::Own(queue_pair.raw), receives) }
     }
 
     #[inline]
@@ -159,9 +186,11 @@ impl Fabric for Verbs {
         channel: Channel,
         entries: usize,
     ) -> Result<(), DeviceError> {
-        let device = &self.rails[rail].device;
+        let Rail { device, corrected, .. } = &*self.rails[rail];
         let queue = match channel {
-            Channel::Main => CompletionQueue::polled(device, rail, device.main_entries(entries))?,
+            Channel::Main => {
+                CompletionQueue::polled(device, rail, entries.max(corrected.min_completions))?
+            }
             Channel::Service => CompletionQueue::armed(device, rail, entries)?,
         };
         if let Some(fd) = queue.bell_fd() {
@@ -198,7 +227,13 @@ impl Fabric for Verbs {
             inline_bytes: spec.inline_bytes,
         };
         let rail = &self.rails[spec.rail];
-        let owned = Arc::new(OwnedQp::new(&rail.device, parts)?);
+        let owned = loop {
+            match OwnedQp::new(&rail.device, parts.clone()) {
+                // Parked queue pairs may hold what the device has run out of.
+                Err(_) if self.parked.release_oldest() => {}
+                made => break Arc::new(made?),
+            }
+        };
         owned.apply(rail.initialize())?;
         let handshake = Handshake::NotBegun;
         Ok(QueuePair {
@@ -208,6 +243,8 @@ impl Fabric for Verbs {
             tag: spec.tag,
             handshake,
             owned,
+            unconnected: (rail.corrected.parks_unused_queue_pairs)
+                .then(|| Box::new(Unconnected::new(&self.parked))),
         })
     }
 
@@ -249,6 +286,10 @@ impl Fabric for Verbs {
     ) -> Result<(), DeviceError> {
         let target = match target {
             Receiver::Shared(queue) => Target::Shared(queue.raw()),
+            Receiver::Own(QueuePair { unconnected: Some(unconnected), .. }) => {
+                unconnected.receives.borrow_mut().extend(lists::entries(offset, receives));
+                return Ok(());
+            }
             Receiver::Own(queue_pair) => Target::Own(queue_pair.raw),
         };
         // SAFETY: the target is borrowed, and the trait has the transport keep the buffers.
@@ -289,6 +330,7 @@ impl Fabric for Verbs {
         terms: &Terms,
         accept: &HandshakeBytes,
     ) -> Result<(), DeviceError> {
+        self.put_to_use(queue_pair)?;
         match caller.0 {
             Origin::Rdmacm(mut id) => {
                 id.accept(&queue_pair.owned, queue_pair.tag, terms, accept)?;
@@ -308,6 +350,7 @@ impl Fabric for Verbs {
         terms: &Terms,
         confirm: &HandshakeBytes,
     ) -> Result<(), DeviceError> {
+        self.put_to_use(queue_pair)?;
         match queue_pair.handshake {
             Handshake::NotBegun => Err(DeviceError { call: "confirm", errno: libc::ENOTCONN }),
             Handshake::Rdmacm(ref id) => id.establish(&queue_pair.owned, terms),
@@ -340,7 +383,7 @@ impl Fabric for Verbs {
             Handshake::Rdmacm(ref id) => id.disconnect(),
             Handshake::Udcm { peer, .. } => _ = self.send_step(queue_pair, peer, hang_up),
         }
-        queue_pair.owned.stop();
+        queue_pair.stop();
     }
 
     fn next_signal(&mut self) -> Option<Signal<Self>> {

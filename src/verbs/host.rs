@@ -105,6 +105,12 @@ unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
     }
 }
 
+/// The kernel driver of the device's PCI function, or nothing if it has none.
+pub fn pci_driver(device_sysfs: &Path) -> String {
+    let link = fs::read_link(device_sysfs.join("device/driver")).unwrap_or_default();
+    link.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// Whether this thread may run on a CPU beside the device. A device that does not say is near.
 pub fn is_near(device_sysfs: &Path) -> bool {
     let Ok(local_cpus) = fs::read_to_string(device_sysfs.join("device/local_cpus")) else {

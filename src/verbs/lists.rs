@@ -189,6 +189,15 @@ pub enum Target {
     Own(*mut ibv_qp),
 }
 
+/// Each receive's identifier, and its buffer from `offset` on.
+#[inline]
+pub fn entries<'a>(
+    offset: usize,
+    receives: impl Iterator<Item = (u64, &'a Buffer)>,
+) -> impl Iterator<Item = (u64, ibv_sge)> {
+    receives.map(move |(id, buffer)| (id, buffer.entry(offset..buffer.capacity())))
+}
+
 pub struct ReceiveList(List<ibv_recv_wr>);
 
 impl ReceiveList {
@@ -207,6 +216,19 @@ impl ReceiveList {
         receives: impl Iterator<Item = (u64, &'a Buffer)>,
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
+        unsafe { self.post_entries(target, entries(offset, receives)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post), of the memory that each entry names.
+    #[inline]
+    pub unsafe fn post_entries(
+        &mut self,
+        target: Target,
+        receives: impl Iterator<Item = (u64, ibv_sge)>,
+    ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
         let post = |first, refused| unsafe {
             match target {
                 Target::Shared(queue) => ibv_post_srq_recv(queue, first, refused),
@@ -217,8 +239,7 @@ impl ReceiveList {
             Target::Shared(_) => "ibv_post_srq_recv",
             Target::Own(_) => "ibv_post_recv",
         };
-        for (id, buffer) in receives {
-            let room = buffer.entry(offset..buffer.capacity());
+        for (id, room) in receives {
             if self.0.push(|work, entry| (work.wr_id, *entry) = (id, room)) {
                 check(call, self.0.post(post))?;
             }

@@ -16,6 +16,7 @@ use super::lists::{ReceiveList, SendList};
 use super::options::Options;
 use super::queue_pair::{OwnedQp, Parts};
 use super::queues::{Batch, CompletionQueue};
+use super::quirks::{self, Corrected, Identity, PortQuirk};
 use super::rail::Rail;
 use super::registrar::Registrar;
 use super::survey::{Finding, Survey, Unusable};
@@ -61,11 +62,15 @@ impl Verbs {
 
         let mut verbs = None;
         for candidate in &candidates {
-            survey.ports[candidate.finding].verdict = match &mut verbs {
+            let finding = &mut survey.ports[candidate.finding];
+            finding.verdict = match &mut verbs {
                 Some(verbs) => Ok(verbs),
                 None => Self::without_rails(fork).map(|new| verbs.insert(new)),
             }
             .and_then(|verbs| verbs.add_rail(candidate, options));
+            if finding.verdict.is_ok() {
+                finding.quirks.clone_from(&candidate.quirks);
+            }
         }
         (verbs.filter(|verbs| !verbs.rails.is_empty()), survey)
     }
@@ -79,6 +84,7 @@ impl Verbs {
             batch: Box::new(Batch::new()),
             signals: VecDeque::new(),
             rdmacm: None,
+            parked: Default::default(),
             endpoints: Default::default(),
             rails: Vec::new(),
             capabilities: Vec::new(),
@@ -151,7 +157,8 @@ fn protect_from_fork(wanted: Option<bool>) -> Result<(), DeviceError> {
 /// Verbs has no query for the inline limit, so this asks for less until a queue pair is granted.
 fn probe_inline_bytes(rail: &Rail) -> Result<usize, DeviceError> {
     let completions = Arc::new(CompletionQueue::polled(&rail.device, rail.index, 2)?);
-    let mut asked = rail.options.max_inline_bytes.min(MAX_INLINE_BYTES);
+    let ceiling = rail.corrected.max_inline_bytes.min(MAX_INLINE_BYTES);
+    let mut asked = rail.options.max_inline_bytes.min(ceiling);
     loop {
         let parts = Parts {
             kind: ibv_qp_type::IBV_QPT_RC,
@@ -201,7 +208,12 @@ impl Search<'_> {
         self.survey.unmatched.retain(|entry| !names_it(entry));
         let filter = &self.options.interfaces;
         let reason = if filter.admits(names_it) { reason } else { choice::name_refusal(filter) };
-        self.survey.ports.push(Finding { name, netdev: None, verdict: Err(reason) });
+        self.survey.ports.push(Finding {
+            name,
+            netdev: None,
+            verdict: Err(reason),
+            quirks: Vec::new(),
+        });
     }
 
     fn visit_port(&mut self, device: &Arc<Device>, number: u8) {
@@ -227,12 +239,36 @@ impl Search<'_> {
             netdev: netdev.map(|netdev| netdev.name.clone()),
             // A candidate is surplus until its turn comes.
             verdict: Err(choice.clone().err().unwrap_or(Unusable::Surplus)),
+            quirks: Vec::new(),
         });
         if let Ok(choice) = choice {
             let near = self.options.ignore_locality || host::is_near(&device.sysfs);
+            let identity = identify(device, &facts);
+            let quirks = quirks::find(&identity, &self.options.lifted_quirks);
+            let corrected = Corrected::new(&identity, &quirks);
             let device = Arc::clone(device);
-            self.candidates.push(Candidate { finding, device, facts, choice, near });
+            self.candidates.push(Candidate {
+                finding,
+                device,
+                facts,
+                choice,
+                near,
+                quirks,
+                corrected,
+            });
         }
+    }
+}
+
+fn identify(device: &Device, port: &PortFacts) -> Identity {
+    Identity {
+        vendor_id: device.limits.vendor_id,
+        pci_driver: host::pci_driver(&device.sysfs),
+        is_iwarp: device.iwarp,
+        // On iWARP a send to an empty shared queue ends the connection instead of being retried.
+        has_shared_queues: device.limits.max_srq > 0 && !device.iwarp,
+        has_atomics: device.has_atomics(),
+        max_request_bytes: port.max_request_bytes,
     }
 }
 
@@ -244,6 +280,8 @@ struct Candidate<'a> {
     facts: PortFacts,
     choice: Choice<'a>,
     near: bool,
+    quirks: Vec<PortQuirk>,
+    corrected: Corrected,
 }
 
 impl Candidate<'_> {
@@ -281,6 +319,7 @@ impl Candidate<'_> {
             netdev_index: choice.source.netdev.map_or(0, |netdev| netdev.index),
             needs_global_route: facts.needs_global_route,
             read_depth: read_depth.clamp(1, MAX_READ_DEPTH) as u8,
+            corrected: self.corrected,
             options: options.clone(),
         }
     }
@@ -288,8 +327,7 @@ impl Candidate<'_> {
     fn capabilities(&self, rail: &Rail, max_inline_bytes: usize) -> Capabilities {
         let limits = &self.device.limits;
         let count = |limit: i32| usize::try_from(limit).unwrap_or(0);
-        // On iWARP a send to an empty shared queue ends the connection instead of being retried.
-        let has_shared_queues = limits.max_srq > 0 && !self.device.iwarp;
+        let Corrected { has_shared_queues, has_atomics, max_request_bytes, .. } = self.corrected;
         Capabilities {
             name: self.facts.name(),
             port: rail.port,
@@ -298,8 +336,8 @@ impl Candidate<'_> {
             max_shared_depth: if has_shared_queues { count(limits.max_srq_wr) } else { 0 },
             max_completions: count(limits.max_cqe),
             read_depth: rail.read_depth,
-            max_request_bytes: self.facts.max_request_bytes.min(MAX_REQUEST_BYTES).into(),
-            atomics: self.device.has_atomics(),
+            max_request_bytes: max_request_bytes.min(MAX_REQUEST_BYTES).into(),
+            atomics: has_atomics,
         }
     }
 }

@@ -36,6 +36,8 @@ pub struct Options {
     pub want_fork_support: Option<bool>,
     /// A ceiling: a device may grant less.
     pub max_inline_bytes: usize,
+    /// The names of the quirks that the user's driver does not have.
+    pub lifted_quirks: Vec<&'static str>,
 }
 
 impl Default for Options {
@@ -51,7 +53,7 @@ impl Default for Options {
             service_level: None,
             traffic_class: None,
             // Seven tries of 1.07 s ride out 6 s of silence. A device may take four times as long
-            // over each, and still gives up within 31 s.
+            // over each, and still gives up within 31 s. irdma keeps to a timeout of its own.
             timeout_exponent: 18,
             // Soft-RoCE takes 7 to mean for ever, and would never report a lost peer.
             retry_count: 6,
@@ -61,6 +63,7 @@ impl Default for Options {
             listen_port: 0,
             want_fork_support: None,
             max_inline_bytes: 256,
+            lifted_quirks: Vec::new(),
         }
     }
 }

@@ -12,6 +12,7 @@ use super::sys::{self, check, created};
 use crate::protocol::fault::DeviceError;
 
 /// What a queue pair is made of.
+#[derive(Clone)]
 pub struct Parts {
     pub kind: ibv_qp_type::Type,
     /// Names it in the device's events, unless it is one of this module's own.
@@ -116,7 +117,8 @@ impl OwnedQp {
         check("ibv_modify_qp", status)
     }
 
-    /// Enters the error state. That fails only on a device that has itself stopped.
+    /// Enters the error state. That fails only where the queue pair is stopping already: on a failed
+    /// device, or on cxgb4 once its connection has begun to close.
     pub fn stop(&self) {
         let _ = self.apply(Change::to(ibv_qp_state::IBV_QPS_ERR));
     }

@@ -9,6 +9,7 @@ use rdma_sys::{ibv_access_flags, ibv_ah_attr, ibv_gid, ibv_global_route};
 use super::device::Device;
 use super::options::Options;
 use super::queue_pair::Change;
+use super::quirks::Corrected;
 use super::sys::mtu_code;
 use crate::protocol::card::{Link, Port};
 use crate::protocol::fabric::Terms;
@@ -30,6 +31,7 @@ pub struct Rail {
     pub netdev_index: u32,
     pub needs_global_route: bool,
     pub read_depth: u8,
+    pub corrected: Corrected,
     pub options: Options,
 }
 

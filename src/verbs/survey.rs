@@ -3,6 +3,7 @@
 use thiserror::Error;
 
 use super::host::memlock_limit_bytes;
+use super::quirks::PortQuirk;
 use crate::protocol::fabric::{Capabilities, MAX_RAILS};
 use crate::protocol::fault::{DeviceError, RAISE_MEMLOCK};
 
@@ -20,6 +21,8 @@ pub struct Finding {
     pub name: String,
     pub netdev: Option<String>,
     pub verdict: Result<Capabilities, Unusable>,
+    /// Empty for a port that is not used.
+    pub quirks: Vec<PortQuirk>,
 }
 
 /// Why a port is not used.

@@ -19,17 +19,17 @@ fn doctor_with(mpi: &OpenMpi, plugin: &Path, arguments: &str) -> Command {
     command.arg(path).args(arguments.split_whitespace())
 }
 
-fn doctor(arguments: &str) -> Command {
+pub fn doctor(arguments: &str) -> Command {
     doctor_with(&HOST_MPI, &HOST_MPI.plugin().unwrap(), arguments)
 }
 
-struct Verdict {
-    output: Output,
-    json: Value,
+pub struct Verdict {
+    pub output: Output,
+    pub json: Value,
 }
 
 /// The caller holds the turn.
-fn examine(on: On, command: Command) -> Verdict {
+pub fn examine(on: On, command: Command) -> Verdict {
     let output = on.bed().run(&command.arg("--json")).unwrap();
     let json: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output}"));
     assert_eq!(output.status, if json["ready"] == true { 0 } else { 1 }, "{output}");
@@ -39,7 +39,7 @@ fn examine(on: On, command: Command) -> Verdict {
 
 impl Verdict {
     #[track_caller]
-    fn finds(&self, status: &str, topic: &str, words: &[&str]) -> &Self {
+    pub fn finds(&self, status: &str, topic: &str, words: &[&str]) -> &Self {
         let matches = |finding: &Value| {
             let text = format!("{} {}", finding["text"], finding["remedy"]);
             finding["status"] == status
@@ -53,7 +53,7 @@ impl Verdict {
     }
 
     #[track_caller]
-    fn passes(&self) -> &Self {
+    pub fn passes(&self) -> &Self {
         assert!(self.output.success(), "{}", self.output);
         self
     }

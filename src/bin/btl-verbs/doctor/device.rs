@@ -9,6 +9,7 @@ use mca_btl_verbs::settings::Settings;
 use mca_btl_verbs::verbs;
 
 use super::estimate::JobSize;
+use super::quirks;
 use super::report::{Report, size};
 
 /// Returns the usable ports.
@@ -29,6 +30,7 @@ pub fn examine_ports(settings: &Settings, report: &mut Report) -> Vec<Capabiliti
         match port.verdict {
             Ok(rail) => {
                 report.ok(&port.name, describe(&rail, port.netdev.as_deref()));
+                quirks::examine(&port.name, &port.quirks, settings, report);
                 rails.push(rail);
             }
             Err(reason) if any_usable => report.unused(&port.name, &reason, reason.remedy()),

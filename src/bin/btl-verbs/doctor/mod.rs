@@ -3,6 +3,7 @@
 mod device;
 mod estimate;
 mod plugin;
+mod quirks;
 mod report;
 mod selection;
 

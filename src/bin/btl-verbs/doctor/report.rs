@@ -44,6 +44,8 @@ impl Finding {
 #[derive(Default)]
 pub struct Report {
     findings: Vec<Finding>,
+    /// For scripts: each is also a finding.
+    pub quirks: Vec<Value>,
     pub estimate: Option<Estimate>,
     pub mpirun: Option<String>,
 }
@@ -78,6 +80,7 @@ impl Report {
         let report = json!({
             "ready": self.is_ready(),
             "findings": self.findings.iter().map(Finding::json).collect::<Vec<_>>(),
+            "quirks": self.quirks,
             "estimate": self.estimate.as_ref().map(Estimate::json),
             "mpirun": self.mpirun,
         });

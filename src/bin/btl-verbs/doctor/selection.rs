@@ -3,6 +3,7 @@
 use std::fs;
 
 use mca_btl_verbs::settings::file::ENVIRONMENT_PREFIX;
+use mca_btl_verbs::verbs;
 
 use super::plugin::{COMPONENT_PATH, Plugin};
 use super::report::Report;
@@ -43,10 +44,7 @@ pub fn examine_choice(open_mpi: &OpenMpi, sources: &Sources, report: &mut Report
 /// The kernel driver of each RDMA device, whether or not the plug-in may use it. A software device
 /// has an empty name.
 fn device_drivers() -> Vec<String> {
-    let driver = |device: fs::DirEntry| {
-        let link = fs::read_link(device.path().join("device/driver")).unwrap_or_default();
-        link.file_name().unwrap_or_default().to_string_lossy().into_owned()
-    };
+    let driver = |device: fs::DirEntry| verbs::pci_driver(&device.path());
     fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten().map(driver).collect()
 }
 
