@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr};
 
 use super::state::{self, State};
-use super::{guard, report};
+use super::{guard, report, stop};
 use crate::verbs::Waiter;
 
 static HELPER: Mutex<Option<(libc::pthread_t, Waiter)>> = Mutex::new(None);
@@ -80,7 +80,9 @@ fn run(waiter: &Waiter) {
         let next_timer = state.transport.serve(now, has_events);
         let next_look =
             state.settings.stall_report.map(|period| watch.next_look(now, period, state));
+        let losses = state.transport.take_losses();
         drop(slot);
+        stop::warn_of(&losses);
         if let Some((period, lines)) = watch.report.take() {
             report::stall(period, &lines);
         }

@@ -4,27 +4,28 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{cache, helper, parameters, report, state, sys};
-use crate::protocol::card::Name;
+use crate::protocol::fault::{Fault, Loss};
 
 /// Leaves the CPU to peers and software devices while the last sends drain.
 const CLOSING_PAUSE: Duration = Duration::from_micros(50);
 
+/// The pause grows to this while a peer computes.
+const MAX_CLOSING_PAUSE: Duration = Duration::from_millis(2);
+
 /// Does nothing the second time. ob1 is gone by now, so there are no up-calls.
 pub fn stop() {
-    let Some(timeout) = state::slot().as_mut().map(|state| {
-        state.transport.close();
-        state.settings.transport.close_timeout
-    }) else {
+    if state::slot().as_mut().map(|state| state.transport.close()).is_none() {
         return;
-    };
+    }
+    // The helper's timers end the wait for a peer that is silent.
     let start = Instant::now();
-    while !drain_once() && start.elapsed() < timeout {
-        thread::sleep(CLOSING_PAUSE);
+    while !drain_once() {
+        thread::sleep((start.elapsed() / 1000).clamp(CLOSING_PAUSE, MAX_CLOSING_PAUSE));
     }
     let counters = parameters::counters();
-    let state = state::slot().take().expect("only this takes the state");
+    let mut state = state::slot().take().expect("only this takes the state");
     helper::join();
-    warn_of_unsent(&state.transport.peers_in_arrears(), timeout);
+    warn_of(&state.transport.take_losses());
     if state.settings.summary {
         report::summary(&state.transport, &counters);
     }
@@ -47,19 +48,25 @@ fn drain_once() -> bool {
     state.transport.is_closed()
 }
 
-/// Without a fence before it, finalize can meet a peer that is computing and takes nothing.
-fn warn_of_unsent(peers: &[Name], timeout: Duration) {
-    if let [first, others @ ..] = peers {
-        let own = report::own_process();
-        let others =
-            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        report::print([format!(
-            "warning: rank {} on {} finalized after waiting {} s for rank {}{others} to take its last \
-             messages, which may be lost. btl_verbs_close_timeout sets the wait.",
-            own.name.rank,
-            own.host,
-            timeout.as_secs_f64(),
-            first.rank
-        )]);
+/// Makes no call to Open MPI, so the helper may use it.
+pub fn warn_of(losses: &[Loss]) {
+    if losses.is_empty() {
+        return;
     }
+    let own = report::own_process();
+    report::print(losses.iter().map(|Loss { peer, fault }| {
+        let job = if peer.job == own.name.job { "" } else { " of another job" };
+        let remedy = match fault {
+            Fault::Departed => "Check that the program receives every message that it sends.",
+            _ => {
+                "Check that the peer ran to its end and that the link is up. \
+                  btl_verbs_close_timeout sets how long finalize waits for a silent peer."
+            }
+        };
+        format!(
+            "warning: rank {} on {}: its last messages to rank {}{job} may not have arrived: \
+             {fault}. {remedy}",
+            own.name.rank, own.host, peer.rank
+        )
+    }));
 }

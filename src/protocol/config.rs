@@ -48,7 +48,7 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long a connection may be silent before it is probed, if it ever is.
     pub probe_interval: Option<Duration>,
-    /// How long closing waits for accepted sends.
+    /// How long closing waits for a peer that does not answer.
     pub close_timeout: Duration,
 }
 

@@ -22,6 +22,11 @@ impl DeviceError {
         let kind = io::Error::from_raw_os_error(self.errno).kind();
         matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut)
     }
+
+    /// Some drivers refuse work for a queue pair that has stopped, where others flush it.
+    pub(super) fn is_refused_post(&self) -> bool {
+        self.errno == libc::EINVAL && matches!(self.call, "ibv_post_send" | "ibv_post_recv")
+    }
 }
 
 /// Why a work request failed.
@@ -110,6 +115,22 @@ impl Fault {
         )
     }
 
+    /// Whether a failed attempt to connect may be a link's fault. A link that is down shows as
+    /// almost any error, so this names the others: a rejection, and a want of resources.
+    pub(super) fn may_be_an_outage(&self) -> bool {
+        match self {
+            Self::Device(error) => !matches!(error.errno, libc::ECONNREFUSED | libc::ENOMEM),
+            Self::Event { event, .. } => *event != "RDMA_CM_EVENT_REJECTED",
+            Self::Completion(_) | Self::Unanswered => true,
+            _ => false,
+        }
+    }
+
+    /// Whether a request met with silence, as it does when the peer's process is stopped.
+    pub(super) fn is_silence(&self) -> bool {
+        matches!(self, Self::Unanswered | Self::Event { event: "RDMA_CM_EVENT_UNREACHABLE", .. })
+    }
+
     /// What is most likely to cure it.
     pub fn remedy(&self) -> &'static str {
         match self {
@@ -135,7 +156,8 @@ impl Fault {
             }
             Self::Event { .. } | Self::Unanswered | Self::NoRoute => {
                 "Check that the peer is still running, then test the path with `btl-verbs check`. \
-                 btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports."
+                 btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports. If the peer \
+                 was only stopped, raise btl_verbs_connect_timeout."
             }
             Self::NoCard => "Run `btl-verbs doctor` on the peer's host.",
             Self::Architecture => "Use another transport between such hosts.",
@@ -166,4 +188,11 @@ pub struct Failure {
     /// Whether a message for the peer was unsent, or a transfer unfinished. Frames that the device
     /// had taken do not count.
     pub had_work: bool,
+}
+
+/// Work that was accepted for a peer and may not have reached it, where no [`Failure`] says so.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loss {
+    pub peer: Name,
+    pub fault: Fault,
 }

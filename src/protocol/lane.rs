@@ -136,7 +136,7 @@ pub struct Lane<F: Fabric> {
     /// Frames still to arrive before the peer is considered for a ring.
     pub frames_until_ring: Option<u32>,
     pub inbound: Option<Inbound<F>>,
-    /// Whether a frame has arrived since the last round of probes.
+    /// Whether a frame has arrived, or a transfer has moved on, since the last round of probes.
     pub was_heard: bool,
     /// What the lane's own receives and its ring have pinned.
     pub pinned_bytes: usize,
@@ -192,6 +192,11 @@ impl<F: Fabric> Lane<F> {
     #[inline]
     pub fn is_retired(&self) -> bool {
         matches!(self.state, State::Halted | State::Drained)
+    }
+
+    /// Whether a signaled request is in flight.
+    pub fn is_owed_a_completion(&self) -> bool {
+        self.sends.in_flight() > self.sends.tail()
     }
 
     pub fn is_on_loan(&self) -> bool {

@@ -30,6 +30,8 @@ pub struct Peer<M> {
     /// Open MPI is done with it, so that losing it is no error.
     pub is_released: bool,
     pub ever_connected: bool,
+    /// Whether it failed before all that was accepted for it was known to have arrived.
+    pub may_lack_messages: bool,
     pub link: Option<Box<Link<M>>>,
 }
 
@@ -52,6 +54,8 @@ pub struct Part {
 /// What the peer's card says.
 pub struct Contact {
     pub token: u64,
+    /// Whether the peer has started again since, so that its card must be read again.
+    pub is_stale: bool,
     pub software_atomics: bool,
     /// The first carries the messages.
     pub routes: Vec<Route>,
@@ -64,6 +68,8 @@ pub struct Dial {
     pub role: Role,
     /// When to give up. Unset while the dial waits its turn.
     pub deadline: Option<Duration>,
+    /// Whether it has outlived a deadline because the peer may only be stopped.
+    pub is_extended: bool,
     pub failures: u32,
     pub last_fault: Fault,
 }
@@ -96,6 +102,8 @@ pub struct Link<M> {
     /// With several queues: messages since the last fences, and fences not yet complete.
     pub unfenced: usize,
     pub fences: usize,
+    /// Whether closing has put fences behind the last messages.
+    pub has_last_fences: bool,
     pub unfinished_transfers: usize,
 
     pub is_runnable: bool,
@@ -119,6 +127,7 @@ impl<M> Link<M> {
             burst_epoch: 0,
             unfenced: 0,
             fences: 0,
+            has_last_fences: false,
             unfinished_transfers: 0,
             is_runnable: false,
             is_stalled: false,
@@ -152,6 +161,11 @@ impl<M> Link<M> {
         !self.backlog.is_empty() || self.unfinished_transfers > 0
     }
 
+    /// Whether any message was ever accepted for the peer: a burst starts again from 1.
+    pub fn has_sent(&self) -> bool {
+        self.burst > 0
+    }
+
     pub fn is_busy(&self) -> bool {
         self.has_work() || !self.dials.is_empty()
     }
@@ -179,6 +193,7 @@ impl<M> Peers<M> {
                 health: Health::Alive,
                 is_released: false,
                 ever_connected: false,
+                may_lack_messages: false,
                 link: None,
             });
             PeerId(self.table.len() as u32 - 1)

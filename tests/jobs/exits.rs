@@ -1,4 +1,6 @@
-//! However a job ends, accepted sends arrive and nothing is printed.
+//! However a job ends, accepted sends arrive, and a correct program prints nothing.
+
+use bed::Output;
 
 use crate::stage::{Cases, On, on_beds};
 
@@ -32,8 +34,18 @@ fn ranks_may_leave_one_by_one(on: On) {
 on_beds!(ranks_may_leave_while_connecting: adapter soft_roce; full two_guests soft_iwarp);
 fn ranks_may_leave_while_connecting(on: On) {
     for method in methods(on) {
-        Cases::new("finalize_while_connecting").ranks(3).set(method).pass(on);
+        let cases = Cases::new("finalize_while_connecting").ranks(3).set(method);
+        assert_only_warns_of_a_finalized_peer(&cases.verify(on.run(&cases.job)));
     }
+}
+
+/// For a program that sends what nobody receives. Whether those messages leave in time is a race.
+#[track_caller]
+pub fn assert_only_warns_of_a_finalized_peer(output: &Output) {
+    let is_warning = |line: &str| {
+        line.starts_with("btl_verbs: warning:") && line.contains("the peer has finalized")
+    };
+    assert!(output.stderr.lines().all(is_warning), "{output}");
 }
 
 on_beds!(ranks_may_leave_without_waiting_for_each_other: adapter; full soft_roce two_guests soft_iwarp);

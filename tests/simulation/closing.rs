@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use mca_btl_verbs::protocol::fault::{Fault, Loss};
+
 use crate::harness::{Kind, Random, Setup, Step, World, heap, name_of, scenario};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
@@ -51,16 +53,101 @@ fn ranks_that_stay_say_nothing_of_one_that_has_finalized() {
     }
 }
 
-#[test]
-fn closing_knows_which_peers_have_yet_to_take_their_messages() {
-    let mut world = World::new(&Setup::new(Kind::Roce, 3).queues("S,128,4").plain());
-    (1..3).for_each(|to| world.connect(0, to));
-    world.plan(1, [Step::Compute(Duration::from_secs(2))]);
+/// Rank 0 closes with `count` messages for rank 1, which computes and has buffers for 4.
+fn close_on_a_computing_peer(setup: Setup, count: usize) -> World {
+    let mut world = World::new(&setup.plain());
+    world.connect(0, 1);
+    world.plan(1, [Step::Compute(Duration::from_secs(100))]);
     world.run_for(Duration::from_millis(1));
-    world.plan(0, Step::burst(1, 8, 20).into_iter().chain([Step::Close]));
-    world.run_for(Duration::from_secs(1));
-    assert_eq!(world.transport(0).peers_in_arrears(), [name_of(1)]);
+    world.plan(0, Step::burst(1, 8, count).into_iter().chain([Step::Close]));
+    world.run_for(Duration::from_secs(40));
+    assert!(world.ranks[0].is_running());
+    world
+}
+
+#[test]
+fn closing_waits_for_a_live_peer_however_long_it_computes() {
+    for kind in Kind::ALL {
+        for queues in ["S,128,4", "P,128,4"] {
+            let mut world = close_on_a_computing_peer(Setup::new(kind, 2).queues(queues), 300);
+            world.run();
+            assert_eq!(world.ledger.arrived((0, 1)), 301);
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn closing_gives_up_on_a_peer_that_is_gone_and_says_what_was_lost() {
+    for kind in Kind::ALL {
+        // With a shared queue the device has taken all of the few, and only some of the many.
+        for (queues, count) in [("S,128,4", 8), ("S,128,4", 300), ("P,128,4", 300)] {
+            for is_host_gone in [false, true] {
+                let setup = Setup::new(kind, 2).queues(queues);
+                let mut world = close_on_a_computing_peer(setup, count);
+                if is_host_gone {
+                    world.cut_off(1);
+                }
+                world.kill(1);
+                world.run_for(Duration::from_secs(13));
+                assert!(!world.ranks[0].is_running(), "{kind:?}, {queues}");
+                let peers: Vec<_> = world.ranks[0].losses.iter().map(|loss| loss.peer).collect();
+                assert_eq!(peers, [name_of(1)], "{kind:?}, {queues}");
+                world.finish();
+            }
+        }
+    }
+}
+
+#[test]
+fn closing_waits_only_for_close_timeout_to_connect_to_a_silent_peer() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2));
+        world.cut_off(1);
+        world.act(0, Step::send(1, 8));
+        world.run_for(Duration::from_secs(1));
+        world.act(0, Step::Close);
+        world.run_for(Duration::from_secs(12));
+        assert_eq!((world.ranks[0].is_running(), world.ranks[0].losses.len()), (false, 1));
+        world.finish();
+    }
+}
+
+#[test]
+fn a_failure_that_the_program_has_yet_to_hear_of_is_not_forgotten_by_closing() {
+    let mut world = World::new(&small(Kind::Roce, 2));
+    world.kill(1);
+    world.plan(0, [Step::send(1, 8), Step::Compute(Duration::from_secs(20)), Step::Close]);
+    world.run_until(|world| !world.ranks[0].is_running());
+    assert_eq!(world.ranks[0].losses.len(), 1);
     world.finish();
+}
+
+#[test]
+fn messages_that_wait_for_a_peer_when_it_finalizes_are_reported() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&Setup::new(kind, 2).queues("P,128,4").plain());
+        world.connect(0, 1);
+        world.plan(1, [Step::Compute(Duration::from_secs(1)), Step::Close]);
+        world.plan(0, Step::burst(1, 8, 300));
+        world.run_for(Duration::from_secs(2));
+        assert_eq!(world.ranks[0].losses, [Loss { peer: name_of(1), fault: Fault::Departed }]);
+        world.finish();
+    }
+}
+
+#[test]
+fn two_closing_ranks_do_not_wait_for_each_others_buffers() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2).plain());
+        for (rank, to) in [(0, 1), (1, 0)] {
+            world.plan(rank, [Step::burst(to, 8, 300), Step::burst(to, 2000, 300)].concat());
+            world.plan(rank, [Step::Close]);
+        }
+        world.run_until(|world| world.ranks.iter().all(|rank| !rank.is_running()));
+        assert!(world.ledger.arrived((0, 1)).max(world.ledger.arrived((1, 0))) == 600);
+        world.finish();
+    }
 }
 
 #[test]
@@ -135,6 +222,61 @@ fn twenty_rounds_of_peers_coming_and_going_leak_nothing() {
         let (early, late) = (held[9], held[19]);
         assert_eq!((early.0, early.1), (late.0, late.1));
         assert!(late.2 <= early.2 + 1024, "{held:?}");
+        world.finish();
+    }
+}
+
+#[test]
+fn a_peer_that_starts_again_unnoticed_is_reached_with_its_new_card() {
+    for is_added_again in [false, true] {
+        let mut world = World::new(&small(Kind::InfiniBand, 2));
+        world.plan(0, [Step::Add { to: 1 }]);
+        world.settle();
+        world.network.borrow_mut().weather.datagram_loss_percent = 100;
+        restart(&mut world, 1);
+        world.network.borrow_mut().weather.datagram_loss_percent = 0;
+        if is_added_again {
+            world.add_again(0, 1);
+        } else {
+            world.connect(1, 0);
+        }
+        world.plan(0, [Step::send(1, 2000), Step::Get { to: 1, bytes: 8 }]);
+        world.run();
+        assert_eq!(world.ledger.arrived((0, 1)), 1);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_peer_that_starts_again_while_it_is_being_called_is_reached_with_its_new_card() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2));
+        let old_card = world.ranks[1].card.clone();
+        restart(&mut world, 1);
+        let new_card = std::mem::replace(&mut world.ranks[1].card, old_card);
+        world.act(0, Step::send(1, 8));
+        world.run_for(Duration::from_millis(50));
+        world.ranks[1].card = new_card;
+        world.connect(1, 0);
+        world.plan(0, [Step::send(1, 2000), Step::Get { to: 1, bytes: 8 }]);
+        world.run();
+        assert_eq!(world.ledger.arrived((0, 1)), 2);
+        world.finish();
+    }
+}
+
+#[test]
+fn calling_a_connected_peer_with_its_old_card_ends_in_an_error() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&small(kind, 2));
+        let old_card = world.ranks[1].card.clone();
+        restart(&mut world, 1);
+        world.connect(1, 0);
+        world.ranks[1].card = old_card;
+        world.victims.insert(1);
+        world.plan(0, [Step::Get { to: 1, bytes: 8 }]);
+        world.run();
+        assert!(world.ranks[0].has_lost(1));
         world.finish();
     }
 }

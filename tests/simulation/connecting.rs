@@ -92,7 +92,7 @@ fn a_listener_that_always_rejects_is_retried_a_few_times_and_then_reported() {
     world.plan(0, [Step::send(1, 8)]);
     world.run();
     let failure = &world.ranks[0].failures[0];
-    assert!(matches!(failure.fault, Fault::Event { event: "rejected", .. }));
+    assert!(matches!(failure.fault, Fault::Event { event: "RDMA_CM_EVENT_REJECTED", .. }));
     assert!(!failure.ever_connected);
     assert_eq!(world.ranks[0].host.rail(0).device.counters().qps_created, 10);
     world.finish();

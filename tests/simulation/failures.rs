@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use mca_btl_verbs::protocol::fabric::Signal;
-use mca_btl_verbs::protocol::fault::{DeviceError, Failure, Fault, Status};
+use mca_btl_verbs::protocol::fault::{Failure, Fault, Status};
 
-use crate::harness::{Kind, Setup, Step, World, name_of};
+use crate::harness::{Kind, Setup, Step, Weather, World, name_of};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
     Setup::new(kind, ranks).queues("S,128,8:P,4096,4").probing()
@@ -45,7 +45,7 @@ fn any_one_fabric_call_may_fail_with_no_hang_and_no_leak() {
 }
 
 #[test]
-fn a_post_that_fails_is_reported_and_not_retried() {
+fn a_refused_post_is_reported_as_a_stopped_queue_pair_and_not_retried() {
     let mut world = World::new(&small(Kind::Roce, 2));
     world.connect(0, 1);
     world.victims.insert(0);
@@ -53,8 +53,7 @@ fn a_post_that_fails_is_reported_and_not_retried() {
     world.plan(0, Step::paced(1, 8, 10));
     let doorbells = world.ranks[0].host.work.get().doorbells;
     world.run();
-    let fault = Fault::Device(DeviceError { call: "ibv_post_send", errno: libc::EINVAL });
-    assert_eq!(world.ranks[0].failures[0].fault, fault);
+    assert_eq!(world.ranks[0].failures[0].fault, Status::Flushed.into());
     assert_eq!(world.ranks[0].host.work.get().doorbells, doorbells + 1);
     world.finish();
 }
@@ -189,5 +188,92 @@ fn losing_a_released_peer_is_no_error() {
     world.kill(1);
     world.run_for(Duration::from_secs(30));
     assert_eq!((world.ranks[0].failures.len(), world.queue_pairs(0).len()), (0, 0));
+    world.finish();
+}
+
+#[test]
+fn a_refused_post_on_an_idle_transfer_lane_is_no_failure() {
+    let mut world = World::new(&small(Kind::Iwarp, 2));
+    world.plan(0, [Step::Add { to: 1 }]);
+    world.settle();
+    assert!(world.transport(1).describe().concat().contains("Open, 1 requests in flight"));
+    world.fail_next_call(1);
+    world.call(1, |transport| transport.flush());
+    world.assert_whole();
+    assert_eq!((world.ranks[1].failures.len(), world.queue_pairs(1).len()), (0, 0));
+    world.finish();
+}
+
+/// Rank 0 loses rank 1 after releasing it, and has not yet added it again.
+fn lose_a_released_peer(kind: Kind) -> World {
+    let mut world = World::new(&small(kind, 2));
+    world.connect(0, 1);
+    let peer = world.peer(0, 1);
+    world.call(0, |transport| transport.release_peer(peer));
+    world.kill(1);
+    world.run_for(Duration::from_secs(30));
+    assert!(world.transport(0).is_lost(peer));
+    world
+}
+
+#[test]
+fn a_released_peer_that_was_lost_works_when_it_has_started_again() {
+    for kind in Kind::ALL {
+        for first in [0, 1] {
+            let mut world = lose_a_released_peer(kind);
+            world.restart(1);
+            world.plan(first, [Step::send(1 - first, 8)]);
+            if first == 0 {
+                world.add_again(0, 1);
+            }
+            world.run();
+            assert_eq!(world.ledger.arrived((first, 1 - first)), 1);
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn a_released_peer_that_is_still_gone_is_reported_when_it_is_used_again() {
+    for kind in Kind::ALL {
+        let mut world = lose_a_released_peer(kind);
+        world.add_again(0, 1);
+        world.plan(0, [Step::send(1, 8)]);
+        world.run();
+        assert_eq!(world.ranks[0].failures.len(), 1);
+        world.finish();
+    }
+}
+
+#[test]
+fn on_iwarp_a_second_port_that_dies_under_a_transfer_is_reported() {
+    let bytes = 200_000;
+    for step in [Step::Put { to: 1, bytes }, Step::Get { to: 1, bytes }] {
+        let mut world = World::new(&small(Kind::Iwarp, 2).rails(2));
+        world.plan(0, [step]);
+        world.connect(0, 1);
+        world.victims.insert(1);
+        let second_port = world.ranks[1].host.rail(1).lid;
+        world.network.borrow_mut().cut_off.insert(second_port);
+        world.plan(0, [step]);
+        world.run_for(Duration::from_secs(81));
+        let found: Vec<_> = world.ranks[0].failures.iter().map(|it| (&it.fault, it.rail)).collect();
+        assert_eq!(found, [(&Fault::Silent, 1)]);
+        world.finish();
+    }
+}
+
+#[test]
+fn on_iwarp_a_slow_transfer_is_not_taken_for_a_dead_port() {
+    // Each port moves 4 MB in a second.
+    let weather = Weather { packet_gap_ns: 1_000_000, ..Weather::default() };
+    let setup = small(Kind::Iwarp, 2).rails(2).weather(weather).config(|config| {
+        config.probe_interval = Some(Duration::from_millis(100));
+        config.connect_timeout = Duration::from_millis(500);
+    });
+    let mut world = World::new(&setup);
+    world.plan(0, [Step::Get { to: 1, bytes: 16 << 20 }]);
+    world.run();
+    assert!(world.now_ns() > 2_000_000_000 && world.counters(0).probes > 0);
     world.finish();
 }

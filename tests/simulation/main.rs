@@ -12,6 +12,7 @@ mod limits;
 mod locking;
 mod pairing;
 mod parsers;
+mod patience;
 mod rings;
 mod scale;
 mod seeds;

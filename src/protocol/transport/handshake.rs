@@ -24,6 +24,9 @@ use crate::protocol::send_queue::{Purpose, SendQueue};
 const MIN_REPEAT: Duration = Duration::from_millis(100);
 const MAX_REPEAT: Duration = Duration::from_secs(2);
 
+/// The longest request on iWARP, where only completions tell a slow transfer from a dead port.
+const MAX_IWARP_REQUEST_BYTES: usize = 1 << 20;
+
 const PSN_MASK: u32 = (1 << 24) - 1;
 
 impl<F: Fabric, C: Client> Transport<F, C> {
@@ -119,8 +122,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     fn recognize(&mut self, peer: PeerId, incarnation: u32) -> Result<(), Step> {
         let known = *self.peers[peer].incarnation.get_or_insert(incarnation);
         match self.peers[peer].health {
-            Health::Failed => Err(Step::HangUp),
-            Health::Departed if known == incarnation => Err(Step::HangUp),
+            Health::Failed | Health::Departed if known == incarnation => Err(Step::HangUp),
             Health::Alive if known == incarnation => Ok(()),
             _ => {
                 // The old transport's last messages come first.
@@ -238,10 +240,15 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     pub(super) fn repeat_step(&mut self, id: LaneId) {
+        let timeout = self.dial_timeout();
         let Some(lane) = self.lanes.live(id).filter(|lane| lane.state != State::Open) else {
             return;
         };
-        if lane.state == State::Answering && lane.waited > self.plan.config.connect_timeout {
+        let link = self.peers.active(lane.peer);
+        let is_wanted = link.lane(lane.role) == Some(id) && link.dial(lane.role).is_some();
+        if lane.state == State::Dialing || is_wanted || lane.waited <= timeout {
+            self.fabric.repeat(&mut lane.queue_pair);
+        } else if self.is_closing {
             let rail = lane.rail;
             self.drain(rail);
             if self.lanes[id].state == State::Answering {
@@ -249,7 +256,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
             return;
         }
-        self.fabric.repeat(&mut lane.queue_pair);
+        // An accept is never withdrawn: a peer that was stopped will find it, and send at once.
         self.await_answer(id);
     }
 
@@ -260,6 +267,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         lane.peer_serial = hello.serial.get();
         lane.beacon = theirs.beacon();
         lane.max_request_bytes = 1 << ours.max_request_log2.min(theirs.max_request_log2);
+        if self.rails[lane.rail].is_iwarp {
+            lane.max_request_bytes = lane.max_request_bytes.min(MAX_IWARP_REQUEST_BYTES);
+        }
         let depth = self.rails[lane.rail].send_depth;
         let mut send_credits = depth;
         if let Role::Messages { queue } = lane.role {

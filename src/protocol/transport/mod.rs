@@ -40,7 +40,7 @@ use super::card::{Card, Name, Port};
 use super::config::Config;
 use super::counters::Counters;
 use super::fabric::{Capabilities, Channel, Fabric};
-use super::fault::Fault;
+use super::fault::{Fault, Loss};
 use super::lane::{LaneId, Lanes};
 use super::peer::{Contact, Health, PeerId, Peers, Route};
 use super::rail::Rail;
@@ -78,6 +78,7 @@ pub struct Transport<F: Fabric, C: Client> {
     suspects: Vec<LaneId>,
     live_lanes: usize,
     is_closing: bool,
+    losses: Vec<Loss>,
 
     /// Counts progress calls.
     epoch: u64,
@@ -126,6 +127,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             suspects: Vec::new(),
             live_lanes: 0,
             is_closing: false,
+            losses: Vec::new(),
             epoch: 1,
             ready: Batch::new(),
             spare_batches: Vec::new(),
@@ -149,11 +151,35 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         &self.fabric
     }
 
-    /// Checks that a process can be reached, and names it. Connects nothing and keeps no card.
+    /// Checks that a process can be reached, and names it. Connects nothing, and keeps the card
+    /// only in place of an older one. A lost peer gets another chance if it was released or has
+    /// started again.
     pub fn add_peer(&mut self, name: Name, card: &Card) -> Result<PeerId, Fault> {
         pairing::pair((self.name, &self.card), (name, card))?;
         let peer = self.peers.find_or_add(name);
+        let incarnation = card.token as u32;
+        let is_new = self.peers[peer].incarnation != Some(incarnation);
+        let contact = self.peers.link(peer).and_then(|link| link.contact.as_ref());
+        let has_older_card = contact.is_some_and(|contact| contact.token != card.token);
+        if has_older_card && is_new {
+            // The old transport's hang-ups were lost, or have yet to be read.
+            for id in self.peers.active(peer).lanes.clone() {
+                self.suspect(id, Fault::Disconnected);
+            }
+            self.settle();
+        }
+        let starts_afresh = match self.peers[peer].health {
+            Health::Alive => has_older_card,
+            Health::Departed => false,
+            Health::Failed => is_new || self.peers[peer].is_released,
+        };
+        if starts_afresh {
+            self.revive(peer, incarnation);
+        }
         self.peers[peer].is_released = false;
+        if starts_afresh && self.peers.link(peer).is_some() {
+            self.read_card(peer, card)?;
+        }
         Ok(peer)
     }
 
@@ -180,7 +206,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     #[inline]
     pub fn needs_card(&self, peer: PeerId) -> bool {
         match self.peers[peer].health {
-            Health::Alive => self.peers.link(peer).is_none_or(|link| link.contact.is_none()),
+            Health::Alive => {
+                let contact = self.peers.link(peer).and_then(|link| link.contact.as_ref());
+                contact.is_none_or(|contact| contact.is_stale)
+            }
             Health::Departed => true,
             Health::Failed => false,
         }
@@ -205,7 +234,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             self.revive(peer, incarnation);
         }
         let pairs = pairing::pair((self.name, &self.card), (self.peers[peer].name, card))?;
-        let routes: Vec<Route> = pairs
+        let mut routes: Vec<Route> = pairs
             .iter()
             .map(|pair| Route {
                 rail: pair.local,
@@ -220,8 +249,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if self.peers.link(peer).is_none() {
             self.peers[peer].incarnation = Some(incarnation);
         }
-        self.peers.activate(peer).contact =
-            Some(Contact { token, software_atomics, routes, atomic_route });
+        let link = self.peers.activate(peer);
+        for old in link.contact.take().into_iter().flat_map(|contact| contact.routes) {
+            let index = routes.iter().position(|route| route.rail == old.rail).unwrap_or(0);
+            routes[index].parts.extend(old.parts);
+        }
+        link.contact =
+            Some(Contact { token, is_stale: false, software_atomics, routes, atomic_route });
         Ok(())
     }
 

@@ -25,6 +25,9 @@ const SINK: Range<usize> = 8..16;
 /// them after a later request has completed. It copies a signaled one.
 const UNCOPIED_BYTES: usize = 4096;
 
+/// On iWARP a transfer's request this long is signaled, to show that its port still works.
+const WATCHED_BYTES: usize = 256 << 10;
+
 /// The local side of a request.
 pub(super) enum Source<'a, M> {
     Empty,
@@ -114,10 +117,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_short = held.purpose != Purpose::Flush
             && (rail.is_short_of_slots()
                 || held.fragment.as_ref().is_some_and(|it| rail.pool.is_low(it.class())));
-        let is_long_frame =
-            matches!(&source, Source::Frame(range) if range.len() >= UNCOPIED_BYTES);
-        let signaled =
-            is_short || lane.sends.must_signal(&held) || (is_long_frame && rail.is_iwarp);
+        let is_long = match &source {
+            Source::Frame(range) => range.len() >= UNCOPIED_BYTES,
+            Source::Memory(_, range) => range.len() >= WATCHED_BYTES,
+            Source::Empty | Source::Sink => false,
+        };
+        let signaled = is_short || lane.sends.must_signal(&held) || (is_long && rail.is_iwarp);
         let data = match source {
             Source::Empty => Data::None,
             Source::Frame(range) => match &held.fragment {
@@ -207,7 +212,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         rail.free_slots += run.requests;
         let peer = lane.peer;
         match run.purpose {
-            Purpose::None | Purpose::Flush => {}
+            Purpose::None => lane.was_heard |= !lane.role.is_messages(),
+            Purpose::Flush => {}
             Purpose::Part(key) => {
                 lane.was_heard = true;
                 self.finish_part(key, Outcome::Done);

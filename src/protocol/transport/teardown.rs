@@ -1,7 +1,8 @@
 //! How lanes and peers end, in good order or not.
 //!
-//! A finalizing process ends each message lane with a goodbye. A lane that breaks without one is a
-//! failure, unless it is an idle transfer lane, which is simply made again when it is next needed.
+//! A finalizing process makes sure that its messages have arrived, and then ends each message lane
+//! with a goodbye. A lane that breaks without one is a failure, unless it is an idle transfer lane,
+//! which is simply made again when it is next needed.
 //! A lane is first *retired*, which halts it, and *buried* once nothing can touch its memory.
 
 use std::time::Duration;
@@ -9,9 +10,8 @@ use std::time::Duration;
 use super::Transport;
 use super::serve::Timer;
 use crate::protocol::batch::{Client, Outcome};
-use crate::protocol::card::Name;
 use crate::protocol::fabric::Fabric;
-use crate::protocol::fault::{Failure, Fault, Status, WireError};
+use crate::protocol::fault::{Failure, Fault, Loss, Status, WireError};
 use crate::protocol::frame::Control;
 use crate::protocol::hello::Step;
 use crate::protocol::lane::{Chore, Lane, LaneId, Role, State};
@@ -23,8 +23,14 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl<F: Fabric, C: Client> Transport<F, C> {
     /// Starts to send what was accepted and to say goodbye. Nothing is reported as a failure now.
+    /// A peer is waited for as long as its device answers, so the caller must go on making
+    /// progress: that frees the buffers for which another closing process may be waiting.
     pub fn close(&mut self) {
         self.is_closing = true;
+        let unreported =
+            self.ready.failures.iter().filter(|it| self.peers[it.id].may_lack_messages);
+        self.losses.extend(unreported.map(|it| Loss { peer: it.peer, fault: it.fault.clone() }));
+        self.watch_closing();
         for peer in self.peers.ids() {
             self.make_runnable(peer);
         }
@@ -36,15 +42,32 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.live_lanes == 0 && self.dialer.wanted == 0
     }
 
-    /// The peers that, while closing, have yet to take all that was sent to them.
-    pub fn peers_in_arrears(&self) -> Vec<Name> {
-        let has_unsent =
-            |&id: &LaneId| self.lanes[id].role.is_messages() && self.lanes[id].can_send();
-        let is_behind = |&peer: &PeerId| {
-            let link = self.peers.link(peer).filter(|_| self.peers[peer].health == Health::Alive);
-            link.is_some_and(|link| !link.backlog.is_empty() || link.lanes.iter().any(has_unsent))
+    /// What the user must be told of. The helper is woken for each.
+    pub fn take_losses(&mut self) -> Vec<Loss> {
+        std::mem::take(&mut self.losses)
+    }
+
+    fn note_loss(&mut self, peer: PeerId, fault: Fault) {
+        self.losses.push(Loss { peer: self.peers[peer].name, fault });
+        self.wake_helper();
+    }
+
+    /// The lanes whose messages may not all have arrived. On iWARP a completion does not prove it.
+    fn unconfirmed_lanes(&self, link: &Link<C::Message>) -> Vec<LaneId> {
+        let is_unconfirmed = |&id: &LaneId| {
+            let lane = &self.lanes[id];
+            (lane.role.is_messages() && lane.state == State::Open && link.has_sent())
+                && (lane.sends.in_flight() > 0 || self.rails[lane.rail].is_iwarp)
         };
-        self.peers.ids().filter(is_behind).map(|peer| self.peers[peer].name).collect()
+        link.lanes.iter().copied().filter(is_unconfirmed).collect()
+    }
+
+    fn has_all_arrived(&self, link: &Link<C::Message>) -> bool {
+        if link.has_last_fences {
+            link.fences == 0
+        } else {
+            self.unconfirmed_lanes(link).is_empty()
+        }
     }
 
     /// Fails a peer for sending a message that the layer above cannot take.
@@ -57,7 +80,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if link.is_busy() {
             return;
         }
-        for id in link.lanes.clone() {
+        if self.peers[peer].health == Health::Alive && !self.fence_last_messages(peer) {
+            return;
+        }
+        for id in self.peers.active(peer).lanes.clone() {
             let lane = &mut self.lanes[id];
             if !lane.can_send() || lane.said_goodbye {
                 continue;
@@ -78,6 +104,18 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
+    /// Says whether the fences are complete. The goodbye cannot serve as one, since the peer's
+    /// hang-up may overtake its completion.
+    fn fence_last_messages(&mut self, peer: PeerId) -> bool {
+        if !std::mem::replace(&mut self.peers.active(peer).has_last_fences, true) {
+            for id in self.unconfirmed_lanes(self.peers.link(peer).expect("the peer is in use")) {
+                self.peers.active(peer).fences += 1;
+                self.add_chore(id, Chore::Read(Purpose::Fence));
+            }
+        }
+        self.peers.active(peer).fences == 0
+    }
+
     pub(super) fn hear_goodbye(&mut self, id: LaneId) {
         self.retire(id);
         self.part_from(self.lanes[id].peer);
@@ -90,10 +128,15 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if link.unfinished_transfers > 0 {
             return self.fail_peer(peer, Fault::Departed, 0);
         }
+        if link.has_work() {
+            self.note_loss(peer, Fault::Departed);
+        }
         self.peers[peer].health = Health::Departed;
         let still_receives =
             |lane: &Lane<F>| lane.role.is_messages() && lane.state != State::Dialing;
         self.abandon(peer, Outcome::Done, still_receives);
+        // Those lanes' goodbyes may have been waiting for a fence that is now gone.
+        self.unblock(peer);
     }
 
     /// Reports the peer's end, once, and gives back all the work that it had.
@@ -103,8 +146,14 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     }
 
     pub(super) fn lose_peer(&mut self, peer: PeerId, fault: Fault, rail: usize, had_work: bool) {
-        let record = &self.peers[peer];
-        if record.health != Health::Failed && !record.is_released && !self.is_closing {
+        let link = self.peers.link(peer).filter(|_| self.peers[peer].health == Health::Alive);
+        let may_lack_messages = had_work || link.is_some_and(|link| !self.has_all_arrived(link));
+        let record = &mut self.peers[peer];
+        if record.health == Health::Failed {
+            return;
+        }
+        record.may_lack_messages = may_lack_messages;
+        if !record.is_released && !self.is_closing {
             let routes = record.link.as_ref().map_or(&[][..], |link| link.routes());
             let remote = routes.iter().find(|route| route.rail == rail).map(|route| route.port);
             self.ready.failures.push(Failure {
@@ -116,6 +165,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 ever_connected: record.ever_connected,
                 had_work,
             });
+        } else if may_lack_messages {
+            self.note_loss(peer, fault);
         }
         self.peers[peer].health = Health::Failed;
         self.abandon(peer, Outcome::Unreachable, |_| false);
@@ -125,6 +176,16 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub(super) fn revive(&mut self, peer: PeerId, incarnation: u32) {
         if self.peers[peer].health == Health::Departed {
             self.abandon(peer, Outcome::Done, |_| false);
+        }
+        if let Some(link) = self.peers.link_mut(peer) {
+            link.contact.iter_mut().for_each(|contact| contact.is_stale = true);
+            // Requests with the old token will never be answered, and would win against the peer's.
+            for id in link.lanes.clone() {
+                if self.lanes[id].state == State::Dialing {
+                    self.retire(id);
+                    self.attempt_failed(peer, self.lanes[id].role, None);
+                }
+            }
         }
         self.peers[peer].health = Health::Alive;
         self.peers[peer].incarnation = Some(incarnation);
@@ -156,6 +217,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     #[cold]
     pub(super) fn suspect(&mut self, id: LaneId, fault: Fault) {
         let Some(lane) = self.lanes.live(id) else { return };
+        let fault = match fault {
+            Fault::Device(error) if lane.state == State::Open && error.is_refused_post() => {
+                Status::Flushed.into()
+            }
+            fault => fault,
+        };
         let is_symptom = |fault: &Fault| match fault {
             Fault::Completion(Status::Flushed) => 2,
             Fault::Disconnected => 1,

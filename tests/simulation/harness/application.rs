@@ -186,6 +186,12 @@ impl World {
         peer
     }
 
+    /// Adds a peer with the card that it has now, as `add_procs` does.
+    pub fn add_again(&mut self, rank: usize, to: usize) {
+        self.ranks[rank].peers.remove(&to);
+        self.peer(rank, to);
+    }
+
     fn introduce(&mut self, rank: usize, to: usize, peer: PeerId) {
         if self.transport(rank).needs_card(peer) {
             let card = Rc::clone(&self.ranks[to].card);

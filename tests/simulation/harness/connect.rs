@@ -13,6 +13,9 @@ use super::network::{Event, Flow, place_of};
 
 /// How long rdma_cm tries a host that does not answer.
 const UNREACHABLE_AFTER_NS: u64 = 2_000_000_000;
+/// How long an iWARP device waits for the reply to a request. On RoCE the peer's kernel asks for
+/// more time than any test takes.
+const MPA_TIMEOUT_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy)]
 pub enum Notice {
@@ -100,10 +103,17 @@ impl Host {
             let at_ns = network.in_turn(Flow::Notices(from, end.0), at_ns);
             let notice = Notice::Managed { end: (end.0, !end.1), message };
             network.schedule(at_ns, Event::Notice { from, to, notice });
-        } else if matches!(message, Message::Request(_) | Message::Accept(_)) {
+            return;
+        }
+        // Each end that waits for a step of the handshake is told that it did not come.
+        let at_ns = network.now_ns + UNREACHABLE_AFTER_NS;
+        if matches!(message, Message::Request(_) | Message::Accept(_)) {
             let notice = Notice::Managed { end, message: Message::Unreachable };
-            let at_ns = network.now_ns + UNREACHABLE_AFTER_NS;
             network.schedule(at_ns, Event::Notice { from: to, to: from, notice });
+        }
+        if matches!(message, Message::Accept(_) | Message::Reject(_) | Message::Established) {
+            let notice = Notice::Managed { end: (end.0, !end.1), message: Message::Unreachable };
+            network.schedule(at_ns, Event::Notice { from, to, notice });
         }
     }
 
@@ -130,6 +140,7 @@ impl Host {
                 self.raise(Signal::Handshake { rail, caller: caller(None), bytes });
             }
             Notice::Managed { end, message: Message::Request(bytes) } => {
+                self.time_out_if_stopped(from, to, end);
                 self.callers.set(self.callers.get() + 1);
                 let caller = caller(Some(end));
                 let backlog = self.network.borrow().weather.backlog;
@@ -138,6 +149,16 @@ impl Host {
                 }
             }
             Notice::Managed { end, message } => self.hear_managed(rail, from, end, message),
+        }
+    }
+
+    fn time_out_if_stopped(&self, from: Lid, to: Lid, end: End) {
+        let network = &mut *self.network.borrow_mut();
+        let at_ns = network.now_ns + MPA_TIMEOUT_NS;
+        let is_iwarp = self.rail(place_of(to).1).setup.kind == Kind::Iwarp;
+        if is_iwarp && at_ns < self.stopped_until_ns.get() {
+            let notice = Notice::Managed { end: (end.0, true), message: Message::Unreachable };
+            network.schedule(at_ns, Event::Notice { from: to, to: from, notice });
         }
     }
 
@@ -163,8 +184,8 @@ impl Host {
             }
             Message::Established => Signal::Established { tag },
             Message::Reject(Some(bytes)) => Signal::Handshake { rail, caller: None, bytes },
-            Message::Reject(None) => broken("rejected"),
-            Message::Unreachable => broken("unreachable"),
+            Message::Reject(None) => broken("RDMA_CM_EVENT_REJECTED"),
+            Message::Unreachable => broken("RDMA_CM_EVENT_UNREACHABLE"),
             Message::Disconnect => {
                 if is_iwarp {
                     let device = &mut self.rail(rail).device;

@@ -62,6 +62,8 @@ pub struct Host {
     pub space: AddressSpace,
     pub rails: Vec<RefCell<Rail>>,
     pub is_listening: Cell<bool>,
+    /// Until then the process's threads do not run. Its kernel and its devices do.
+    pub stopped_until_ns: Cell<u64>,
     pub signals: RefCell<VecDeque<Signal<Simulated>>>,
     /// Signals are announced once, however many the helper then leaves unread.
     pub has_news: Cell<bool>,
@@ -103,6 +105,7 @@ impl Host {
             rails: rails.collect(),
             space,
             is_listening: Cell::new(false),
+            stopped_until_ns: Cell::new(0),
             signals: RefCell::default(),
             has_news: Cell::default(),
             refuses_memory: Cell::default(),

@@ -101,6 +101,10 @@ impl Ledger {
         self.streams.get(&pair).map_or(0, |stream| stream.arrived)
     }
 
+    pub fn has_undelivered(&self, pair: (usize, usize)) -> bool {
+        self.streams.get(&pair).is_some_and(|stream| stream.arrived < stream.entries.len())
+    }
+
     /// From now on a pair's messages need not arrive. Those that do are still checked.
     pub fn excuse(&mut self, pair: (usize, usize)) {
         let stream = self.streams.entry(pair).or_default();

@@ -27,6 +27,8 @@ pub fn place_of(lid: Lid) -> (usize, usize) {
 pub struct Weather {
     /// The longest that a packet takes, if none is ahead of it.
     pub packet_delay_ns: usize,
+    /// The least time between two packets of a queue pair, as on a slow link.
+    pub packet_gap_ns: u64,
     pub handshake_delay_ns: usize,
     /// The longest that a woken helper thread waits for a core.
     pub helper_delay_ns: usize,
@@ -41,6 +43,7 @@ impl Default for Weather {
     fn default() -> Self {
         Self {
             packet_delay_ns: 2_000,
+            packet_gap_ns: 0,
             handshake_delay_ns: 100_000,
             helper_delay_ns: 50_000,
             datagram_loss_percent: 0,
@@ -195,7 +198,9 @@ impl Wire for Cable {
         let network = &mut *self.network.borrow_mut();
         if network.is_intact(self.lid, header.destination) {
             let at_ns = network.soon(network.weather.packet_delay_ns);
-            let at_ns = network.in_turn(Flow::Packets(self.lid, header.source_qp), at_ns);
+            let flow = Flow::Packets(self.lid, header.source_qp);
+            let free_ns = network.in_turn(flow, 0) + network.weather.packet_gap_ns;
+            let at_ns = network.in_turn(flow, at_ns.max(free_ns));
             network.schedule(at_ns, Event::Packet(Packet { header: *header, payload }));
         }
         true

@@ -23,7 +23,11 @@ pub fn run(seed: u64, has_faults: bool) {
         });
     } else {
         // When a rank leaves and its hang-up is lost, only a probe can tell those who wait for it.
-        setup = setup.config(|config| config.probe_interval = Some(Duration::from_secs(10)));
+        setup = setup.config(|config| {
+            config.probe_interval = Some(Duration::from_secs(10));
+            // The worst weather can keep a live peer silent for longer than the default.
+            config.close_timeout = config.connect_timeout;
+        });
     }
     let mut world = World::new(&setup);
     let ranks = setup.ranks.len();
@@ -43,7 +47,24 @@ pub fn run(seed: u64, has_faults: bool) {
         world.run_events(random.scaled(4000));
         strike(random, &mut world);
     }
+    if random.percent(20) {
+        world.run_events(random.scaled(400));
+        stop(random, &mut world, has_faults);
+    }
     world.finish();
+}
+
+/// Stopping the whole job is no fault. One rank that is stopped before its first connection may be
+/// taken for dead.
+fn stop(random: &mut Random, world: &mut World, has_faults: bool) {
+    let ranks = world.ranks.len();
+    if has_faults && random.percent(50) {
+        let rank = random.below(ranks);
+        world.stop(rank, Duration::from_secs(random.pick(&[1, 12])));
+        world.blame(rank);
+    } else {
+        (0..ranks).for_each(|rank| world.stop(rank, Duration::from_secs(75)));
+    }
 }
 
 fn strike(random: &mut Random, world: &mut World) {
@@ -118,6 +139,7 @@ pub fn draw_setup(random: &mut Random) -> Setup {
 pub fn draw_weather(random: &mut Random) -> Weather {
     Weather {
         packet_delay_ns: random.pick(&[0, 2_000, 100_000]),
+        packet_gap_ns: 0,
         handshake_delay_ns: random.pick(&[1_000, 100_000, 5_000_000, 400_000_000]),
         helper_delay_ns: random.pick(&[1_000, 50_000, 4_000_000]),
         datagram_loss_percent: random.pick(&[0, 0, 10, 25]),

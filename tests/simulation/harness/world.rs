@@ -9,7 +9,7 @@ use std::time::Duration;
 use device_model::QpId;
 use mca_btl_verbs::protocol::card::{Card, Name};
 use mca_btl_verbs::protocol::counters::Counters;
-use mca_btl_verbs::protocol::fault::{Failure, Fault};
+use mca_btl_verbs::protocol::fault::{Failure, Fault, Loss};
 use mca_btl_verbs::protocol::{PeerId, Transport};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -51,6 +51,7 @@ pub struct Rank {
     pub setup: RankSetup,
     pub card: Rc<Card>,
     pub failures: Vec<Failure>,
+    pub losses: Vec<Loss>,
     pub wanted_memory: bool,
     pub(super) peers: FxHashMap<usize, PeerId>,
     pub(super) plan: VecDeque<Step>,
@@ -121,6 +122,7 @@ impl World {
                 host,
                 setup: setup.clone(),
                 failures: Vec::new(),
+                losses: Vec::new(),
                 wanted_memory: false,
                 peers: FxHashMap::default(),
                 plan: VecDeque::new(),
@@ -190,6 +192,18 @@ impl World {
         self.ranks[rank].failures.push(failure.clone());
         self.ledger.excuse((rank, peer));
     }
+
+    fn note_losses(&mut self, rank: usize) {
+        for loss in self.call(rank, |transport| transport.take_losses()) {
+            let peer = loss.peer.rank as usize;
+            let is_expected = self.victims.contains(&rank)
+                || self.victims.contains(&peer)
+                || (self.ranks[peer].is_closing && self.ledger.has_undelivered((rank, peer)));
+            assert!(is_expected, "rank {rank} reported {loss:?}\n{}", self.describe());
+            self.ranks[rank].losses.push(loss);
+            self.ledger.excuse((rank, peer));
+        }
+    }
 }
 
 /// Driving.
@@ -210,8 +224,12 @@ impl World {
             }
             Event::Alarm(rank, actor) => {
                 let is_running = self.ranks[rank].is_running();
+                let resumes_ns = self.ranks[rank].host.stopped_until_ns.get();
                 match actor {
                     _ if !self.ranks[rank].host.alarms.ring(actor, now_ns) => return,
+                    Actor::Helper | Actor::Application if is_running && now_ns < resumes_ns => {
+                        return self.ranks[rank].host.wake_at(actor, resumes_ns);
+                    }
                     Actor::Devices => self.ranks[rank].host.step_devices(),
                     Actor::RetryTimers => self.ranks[rank].host.check_retry_timers(now_ns),
                     Actor::Helper if is_running => {
@@ -246,6 +264,7 @@ impl World {
         let has_signals = host.has_news.take();
         let now = Duration::from_nanos(now_ns);
         let next = self.call(rank, |transport| transport.serve(now, has_signals));
+        self.note_losses(rank);
         if let Some(next) = next {
             host.wake_at(Actor::Helper, next.as_nanos() as u64);
         }
@@ -377,12 +396,8 @@ impl World {
         self.ranks[rank].is_closing = true;
         self.ranks[rank].plan.clear();
         let has_missing = self.ledger.missing > 0 || self.ranks[rank].queued > 0;
-        // Only the ranks that go on can be told of a failure.
         for other in (0..self.ranks.len()).take_while(|_| has_missing) {
             self.ledger.excuse((other, rank));
-            if self.victims.contains(&rank) || self.victims.contains(&other) {
-                self.ledger.excuse((rank, other));
-            }
         }
         self.call(rank, |transport| transport.close());
         self.ranks[rank].host.wake(Actor::Application);
@@ -391,6 +406,7 @@ impl World {
     fn exit_if_closed(&mut self, rank: usize) {
         let state = &self.ranks[rank];
         if state.is_closing && state.is_done() && self.transport(rank).is_closed() {
+            self.note_losses(rank);
             self.exit(rank);
         }
     }
@@ -403,16 +419,9 @@ impl World {
         rank.host.attend();
     }
 
-    /// Expects failures of a rank. One that is closing does not report them.
+    /// Expects failures of a rank.
     pub fn blame(&mut self, rank: usize) {
         self.victims.insert(rank);
-        for other in 0..self.ranks.len() {
-            for (from, to) in [(rank, other), (other, rank)] {
-                if self.ranks[from].is_closing {
-                    self.ledger.excuse((from, to));
-                }
-            }
-        }
     }
 
     /// Ends a process with no goodbye. Its kernel still closes its rdma_cm connections.
@@ -422,6 +431,11 @@ impl World {
         let lost = self.ranks[rank].transfers as u64;
         self.ranks.iter_mut().for_each(|target| target.tally.unknown += lost);
         self.exit(rank);
+    }
+
+    /// Stops a process for a while, as a debugger or a scheduler does.
+    pub fn stop(&mut self, rank: usize, time: Duration) {
+        self.ranks[rank].host.stopped_until_ns.set(self.now_ns() + time.as_nanos() as u64);
     }
 
     /// Cuts a rank's cables for good.
