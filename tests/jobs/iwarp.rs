@@ -1,5 +1,7 @@
 //! iWARP between two hosts, where TCP carries the packets and does no timing out of its own.
 
+use bed::Driver;
+
 use crate::network::{Held, Network, assert_stopped_saying};
 use crate::one_sided::ATOMICS;
 use crate::outages::{
@@ -90,4 +92,17 @@ fn a_path_that_never_worked_is_said_to_be_so() {
     network.impair("loss 100%");
     let output = network.run(&within(45, Cases::new("ping_pong").set(IMPATIENT)));
     assert_stopped_saying(&output, &["guest-a", "guest-b", "has never worked", "btl-verbs check"]);
+}
+
+#[test]
+#[ignore = "slow in guests"]
+fn a_second_port_that_dies_under_a_transfer_is_noticed() {
+    let cases = within(45, Cases::new(EXCHANGE).set(IMPATIENT));
+    let network = Network::new(Driver::Siw, 2);
+    let _turn = take_turn();
+    let job = Held::start(&cases, network.bed);
+    network.on_both("tc qdisc add dev net1 root netem loss 100%");
+    let output = job.output();
+    network.on_both("tc qdisc delete dev net1 root");
+    assert_stopped_saying(&output, &["siw1:1 (198.18.1.1,", "stopped answering probes"]);
 }

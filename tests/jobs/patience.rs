@@ -1,1 +1,142 @@
-//! A stopped rank, a short outage and a peer that computes through finalize cost only time.
+//! A stopped rank, a link that is down for a while and a slow receiver cost a job only time.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use bed::{Bed, Host, Output};
+
+use crate::exits::methods;
+use crate::network::{Held, Network, complaints};
+use crate::outages::within;
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, both_series, on_beds, take_turn};
+
+/// The cases that survive on any device. Only rdma_cm on RoCE adds [`FIRST_REQUEST_WAITS`].
+const STOPS: [&str; 3] = ["sender_is_stopped", "asking_rank_is_stopped", "both_ranks_are_stopped"];
+const FIRST_REQUEST_WAITS: &str = "answering_rank_is_stopped";
+
+/// These jobs mostly sleep, so they share a turn.
+fn run_together(jobs: &[Cases], bed: &Bed) -> Vec<Output> {
+    let _turn = take_turn();
+    let start = |cases: &Cases| {
+        // Launchers that start at the same moment race for their session directory.
+        sleep(Duration::from_millis(300));
+        cases.job.clone().mca("mpi_yield_when_idle", 1).start(bed).unwrap()
+    };
+    let running: Vec<_> = jobs.iter().map(start).collect();
+    running.into_iter().map(|job| job.wait().unwrap()).collect()
+}
+
+fn pass_together(jobs: &[Cases], bed: &Bed) {
+    for (cases, output) in jobs.iter().zip(run_together(jobs, bed)) {
+        let output = cases.verify(output);
+        assert!(output.stderr.is_empty(), "a healthy job is silent: {output}");
+    }
+}
+
+fn stops(mpi: &bed::OpenMpi, on: On, seconds: u64, settings: &str) -> Vec<Cases> {
+    let mut jobs = Vec::new();
+    for &method in methods(on) {
+        let first_request = (method == "cpc_include=rdmacm").then_some(FIRST_REQUEST_WAITS);
+        for case in STOPS.into_iter().chain(first_request) {
+            let cases = Cases::under(mpi, &format!("count={seconds} largest=100000 {case}"));
+            jobs.push(within(seconds + 120, cases.set(method).set(settings)));
+        }
+    }
+    jobs
+}
+
+on_beds!(stopped_ranks_are_waited_for: adapter soft_roce soft_iwarp);
+fn stopped_ranks_are_waited_for(on: On) {
+    pass_together(&stops(&HOST_MPI, on, 8, "connect_timeout=4"), on.bed());
+}
+
+on_beds!(open_mpi_5_waits_for_stopped_ranks: adapter; full soft_roce soft_iwarp);
+fn open_mpi_5_waits_for_stopped_ranks(on: On) {
+    pass_together(&stops(&DEBIAN_13_MPI, on, 8, "connect_timeout=4"), on.bed());
+}
+
+on_beds!(stopped_ranks_are_waited_for_by_default: ; full adapter soft_roce soft_iwarp);
+fn stopped_ranks_are_waited_for_by_default(on: On) {
+    pass_together(&stops(&HOST_MPI, on, 75, ""), on.bed());
+}
+
+fn connect_while_the_link_is_down(network: &Network, jobs: &[Cases], time: Duration) {
+    let _turn = take_turn();
+    let jobs: Vec<_> = jobs.iter().map(|cases| Held::start(cases, network.bed)).collect();
+    network.on(Host::First, "ip link set net0 down");
+    jobs.iter().for_each(Held::release);
+    sleep(time);
+    network.on(Host::First, "ip link set net0 up");
+    for job in jobs {
+        assert_eq!(job.finish().rank(0).counter("connections"), 1);
+    }
+}
+
+fn connecting(mpi: &bed::OpenMpi, method: &str) -> Cases {
+    let cases = Cases::under(mpi, "connect_when_released").set(method);
+    within(150, cases.with(|job| job.mca("mpi_yield_when_idle", 1)))
+}
+
+/// Longer than the ten attempts that a peer gets if it rejects them.
+#[test]
+fn a_link_may_be_down_while_a_pair_connects() {
+    let jobs: Vec<_> = methods(On::TwoGuests).iter().map(|it| connecting(&HOST_MPI, it)).collect();
+    connect_while_the_link_is_down(&Network::roce(), &jobs, Duration::from_secs(13));
+}
+
+#[test]
+#[ignore = "waits out half of the default connect_timeout, twice"]
+fn a_link_may_be_down_for_half_a_minute_while_a_pair_connects() {
+    let time = Duration::from_secs(30);
+    let with = |method| both_series().map(|mpi| connecting(mpi, method));
+    let jobs = [with("cpc_include=rdmacm"), with("cpc_include=udcm")].concat();
+    connect_while_the_link_is_down(&Network::roce(), &jobs, time);
+    connect_while_the_link_is_down(&Network::iwarp(), &with(""), time);
+}
+
+fn without_a_fence(mpi: &bed::OpenMpi, line: &str) -> Cases {
+    within(90, Cases::under(mpi, line).with(|job| job.mca("async_mpi_finalize", 1)))
+}
+
+fn outwait_the_receiver(on: On, seconds: u64, settings: &str) {
+    let line = format!("count={seconds} receiver_computes_past_finalize");
+    let mut jobs = both_series().map(|mpi| without_a_fence(mpi, &line)).to_vec();
+    let line = format!("count={seconds} receiver_computes_past_the_session");
+    jobs.push(within(90, Cases::under(&DEBIAN_13_MPI, &line)));
+    let jobs: Vec<_> = jobs.into_iter().map(|cases| cases.set(settings)).collect();
+    pass_together(&jobs, on.bed());
+}
+
+on_beds!(finalize_waits_for_a_receiver_that_computes: adapter; full soft_roce soft_iwarp);
+fn finalize_waits_for_a_receiver_that_computes(on: On) {
+    outwait_the_receiver(on, 4, "close_timeout=1");
+}
+
+on_beds!(finalize_waits_for_a_receiver_that_computes_by_default: ; full adapter);
+fn finalize_waits_for_a_receiver_that_computes_by_default(on: On) {
+    outwait_the_receiver(on, 25, "");
+}
+
+on_beds!(finalize_warns_of_messages_for_a_receiver_that_exits: adapter; full soft_roce soft_iwarp);
+fn finalize_warns_of_messages_for_a_receiver_that_exits(on: On) {
+    let jobs = both_series().map(|mpi| {
+        let cases = without_a_fence(mpi, "count=2 receiver_exits_without_receiving");
+        cases.set("ib_timeout=15").with(|job| match mpi.is_5_or_later() {
+            true => job.mpirun_args(["--prtemca", "prte_allowed_exit_without_sync", "1"]),
+            false => job.mca("orte_allowed_exit_without_sync", 1),
+        })
+    });
+    for output in run_together(&jobs, on.bed()) {
+        let [warning] = complaints(&output)[..] else { panic!("{output}") };
+        let words = ["warning: rank 1 on", "messages to rank 0", "may not have arrived"];
+        assert!(words.iter().all(|word| warning.contains(word)) && !output.timed_out, "{output}");
+    }
+}
+
+on_beds!(two_finalizing_ranks_do_not_wait_for_each_other: adapter; full soft_roce soft_iwarp);
+fn two_finalizing_ranks_do_not_wait_for_each_other(on: On) {
+    let jobs = both_series().map(|mpi| without_a_fence(mpi, "both_finalize_with_sends_queued"));
+    for (cases, output) in jobs.iter().zip(run_together(&jobs, on.bed())) {
+        crate::exits::assert_only_warns_of_a_finalized_peer(&cases.verify(output));
+    }
+}
