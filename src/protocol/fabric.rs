@@ -286,9 +286,8 @@ pub enum Operation {
     Atomic(Remote, Atomic),
 }
 
-/// The local side of a request. A range is never empty.
+/// The local side of a request. It is never empty, which drivers disagree about.
 pub enum Data<'a, F: Fabric> {
-    None,
     /// Copied by the post; no longer than the queue pair's inline size.
     Inline(&'a [u8]),
     Buffer(&'a F::Buffer, Range<usize>),

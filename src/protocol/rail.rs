@@ -36,7 +36,8 @@ pub struct Rail<F: Fabric> {
     pub is_iwarp: bool,
     pub lost: Option<Fault>,
 
-    /// Once the main channel is open: a word for peers to touch, and one for our reads to land in.
+    /// Once the main channel is open: a word for peers to touch, one for our reads to land in,
+    /// and one for our flushes to write.
     pub beacon: Option<F::Buffer>,
     pub main: Room,
     /// Once the service channel is open.

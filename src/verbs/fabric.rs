@@ -45,7 +45,6 @@ pub struct QueuePair {
     /// That of `owned`, kept here to save the data path a load.
     raw: *mut ibv_qp,
     rail: usize,
-    iwarp: bool,
     tag: u32,
     handshake: Handshake,
     owned: Arc<OwnedQp>,
@@ -239,7 +238,6 @@ impl Fabric for Verbs {
         Ok(QueuePair {
             raw: owned.raw(),
             rail: spec.rail,
-            iwarp: rail.device.iwarp,
             tag: spec.tag,
             handshake,
             owned,
@@ -263,11 +261,7 @@ impl Fabric for Verbs {
         queue_pair: &QueuePair,
         request: Request<'_, Self>,
     ) -> Result<(), DeviceError> {
-        if self.sends.push(queue_pair.rail, queue_pair.iwarp, request) {
-            self.submit(queue_pair)
-        } else {
-            Ok(())
-        }
+        if self.sends.push(queue_pair.rail, request) { self.submit(queue_pair) } else { Ok(()) }
     }
 
     #[inline(always)]

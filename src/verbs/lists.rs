@@ -27,7 +27,7 @@ impl Linked for ibv_send_wr {
     }
 
     fn set_entry(&mut self, entry: *mut ibv_sge) {
-        self.sg_list = entry;
+        (self.sg_list, self.num_sge) = (entry, 1);
     }
 }
 
@@ -120,26 +120,25 @@ impl SendList {
 
     /// Lists a request, and says whether the list must be submitted now.
     #[inline(always)]
-    pub fn push(&mut self, rail: usize, iwarp: bool, request: Request<'_, Verbs>) -> bool {
-        let unregistered =
-            |address: *const u8, bytes| ibv_sge { addr: address as u64, length: bytes, lkey: 0 };
+    pub fn push(&mut self, rail: usize, request: Request<'_, Verbs>) -> bool {
+        let unregistered = |bytes: &[u8]| ibv_sge {
+            addr: bytes.as_ptr() as u64,
+            length: bytes.len() as u32,
+            lkey: 0,
+        };
         let borrowed = matches!(request.data, Data::Inline(_));
         let (data, inline) = match request.data {
-            Data::None => (unregistered(ptr::null(), 0), false),
-            Data::Inline(bytes) => (unregistered(bytes.as_ptr(), bytes.len() as u32), true),
+            Data::Inline(bytes) => (unregistered(bytes), true),
             Data::Buffer(buffer, range) => (buffer.entry(range), false),
             Data::Memory { memory, range, inline } => (memory.entry(rail, range), inline),
         };
+        debug_assert!(data.length > 0, "some devices read a length of 0 as 2 GiB");
         let flag = |wanted: bool, flag: ibv_send_flags| if wanted { flag.0 } else { 0 };
         let full = self.0.push(
             #[inline(always)]
             |work, entry| {
                 *entry = data;
                 work.wr_id = request.id;
-                // InfiniBand devices may read an entry of length 0 as one of 2 GiB. An iWARP read always
-                // has one entry, and given none Soft-iWARP uses whatever its queue held before.
-                let is_iwarp_read = iwarp && matches!(request.operation, Operation::Read(_));
-                work.num_sge = (data.length != 0 || is_iwarp_read).into();
                 work.send_flags = flag(request.signaled, ibv_send_flags::IBV_SEND_SIGNALED)
                     | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
                 describe(work, request.operation);

@@ -137,8 +137,9 @@ pub fn hundreds_of_dials_at_once_all_connect(options: Options) {
         }
         confirmed.iter().all(|&done| done).then_some(())
     });
+    let [near, far] = pair.ends.each_mut().map(|end| end.buffers(1, 64, Access::Remote).remove(0));
     for active in actives {
-        pair.complete(active, Operation::Read(Remote::default()), Data::None);
+        pair.complete(active, Operation::Read(far.remote()), Data::Buffer(&near, 0..8));
     }
 }
 

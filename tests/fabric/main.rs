@@ -69,7 +69,6 @@ macro_rules! suite {
                 connections::closing_in_any_order_leaks_nothing,
                 transfers::sends_of_every_form_arrive_in_order,
                 transfers::writes_and_reads_move_registered_memory,
-                transfers::empty_requests_touch_nothing,
                 transfers::a_wrong_key_fails_the_request,
                 transfers::the_service_channel_wakes_the_waiter_each_time,
                 transfers::software_atomics_end_with_their_registration,

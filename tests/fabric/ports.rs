@@ -125,7 +125,7 @@ pub fn an_overrun_completion_queue_loses_its_rail_once(options: Options) {
     let inbox = pair.ends[PASSIVE].buffers(8, 64, Access::Local);
     pair.ends[PASSIVE].receive_into(Receiver::Own(&passive), &inbox);
     for _ in &inbox {
-        pair.ends[ACTIVE].request(&active, Operation::Send, Data::None);
+        pair.ends[ACTIVE].request(&active, Operation::Send, Data::Inline(b"x"));
     }
     let waiter = pair.ends[PASSIVE].verbs.waiter();
     let losses = eventually("a loss, and then quiet", || {

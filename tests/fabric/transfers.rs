@@ -72,12 +72,11 @@ pub fn sends_of_every_form_arrive_in_order(options: Options) {
     let inline_bytes = sender.capabilities().max_inline_bytes;
     assert!((64..=options.max_inline_bytes).contains(&inline_bytes), "{inline_bytes}");
 
-    let lengths: Vec<usize> = (0..COUNT).map(|id| [0, 9000, 100 + id, id][id % 4]).collect();
+    let lengths: Vec<usize> = (0..COUNT).map(|id| [1, 9000, 100 + id, id][id % 4]).collect();
     let lengths = [&lengths[1..], &[inline_bytes]].concat();
     for (id, &bytes) in lengths.iter().enumerate() {
         let (signaled, on_stack) = (id == COUNT - 1, vec![7; bytes]);
         let data = match bytes {
-            0 => Data::None,
             _ if signaled => Data::Inline(&on_stack),
             9000 => Data::Buffer(&source, 0..bytes),
             _ => Data::Memory { memory: &constant.memory, range: 0..bytes, inline: bytes < 64 },
@@ -120,22 +119,6 @@ pub fn writes_and_reads_move_registered_memory(options: Options) {
         Data::Buffer(&slab[0], 0..9),
     );
     assert_eq!(contents(&slab[0], 10), b"read-only\0");
-}
-
-/// They come after requests with data, whose lengths a careless driver would use again.
-pub fn empty_requests_touch_nothing(options: Options) {
-    let mut pair = Pair::open(&options);
-    let [active, _passive] = pair.connect(OWN);
-    let mut near = pair.ends[ACTIVE].buffers(1, 64, Access::Local).remove(0);
-    let far = pair.ends[PASSIVE].buffers(1, 64, Access::Remote).remove(0);
-    for empty in [Operation::Write(Remote::default()), Operation::Read(Remote::default())] {
-        for _ in 0..4 * DEPTH {
-            pair.complete(&active, Operation::Read(far.remote()), Data::Buffer(&near, 0..64));
-        }
-        near.bytes_mut().fill(9);
-        pair.complete(&active, empty, Data::None);
-        assert_eq!((contents(&near, 64), contents(&far, 64)), (vec![9; 64], vec![0; 64]));
-    }
 }
 
 pub fn a_wrong_key_fails_the_request(options: Options) {

@@ -209,3 +209,10 @@ fn doctor_warns_of_a_setting_that_meets_a_quirk() {
         examine(On::Adapter, command).passes().finds("warning", "soft0:1", &words);
     }
 }
+
+#[test]
+fn bnxt_re_takes_a_flush_at_the_end_of_a_list() {
+    // A small pool makes a stream of long eager messages queue, and flush.
+    let line = "count=3000 largest=16000 all_flood_all";
+    assert_used(&summary("bnxt_re", line, "send_pool_size=256k"), "flushes");
+}

@@ -21,6 +21,9 @@ use crate::protocol::work_id::WorkId;
 /// Where reads of a peer's beacon land in ours.
 const SINK: Range<usize> = 8..16;
 
+/// What a flush writes over the first word of a peer's beacon. Nothing ever changes it.
+const ZERO: Range<usize> = 16..24;
+
 /// Soft-iWARP hands TCP the very pages of an unsignaled request this long, and TCP may still read
 /// them after a later request has completed. It copies a signaled one.
 const UNCOPIED_BYTES: usize = 4096;
@@ -30,10 +33,10 @@ const WATCHED_BYTES: usize = 256 << 10;
 
 /// The local side of a request.
 pub(super) enum Source<'a, M> {
-    Empty,
     /// In the fragment that the request holds or, if it holds none, inline from the scratch buffer.
     Frame(Range<usize>),
     Sink,
+    Zero,
     Memory(&'a M, Range<usize>),
 }
 
@@ -120,16 +123,17 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_long = match &source {
             Source::Frame(range) => range.len() >= UNCOPIED_BYTES,
             Source::Memory(_, range) => range.len() >= WATCHED_BYTES,
-            Source::Empty | Source::Sink => false,
+            Source::Sink | Source::Zero => false,
         };
         let signaled = is_short || lane.sends.must_signal(&held) || (is_long && rail.is_iwarp);
+        let beacon = || rail.beacon.as_ref().expect("the rail is open");
         let data = match source {
-            Source::Empty => Data::None,
             Source::Frame(range) => match &held.fragment {
                 Some(fragment) => Data::Buffer(&fragment.buffer, range),
                 None => Data::Inline(&self.scratch[range]),
             },
-            Source::Sink => Data::Buffer(rail.beacon.as_ref().expect("the rail is open"), SINK),
+            Source::Sink => Data::Buffer(beacon(), SINK),
+            Source::Zero => Data::Buffer(beacon(), ZERO),
             Source::Memory(memory, range) => Data::Memory {
                 memory,
                 inline: matches!(operation, Operation::Write(_))
@@ -170,13 +174,14 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
-    /// Ends the lane's tail, if it has one. The WQE and the slot for this are always there.
+    /// Ends the lane's tail, if it has one. The WQE and the slot for this are always there. An
+    /// empty write would do, but bnxt_re gives one the length of the request before it.
     pub(super) fn flush_lane(&mut self, id: LaneId) {
         let lane = &self.lanes[id];
         if lane.sends.tail() > 0 && lane.can_send() {
             self.counters.flushes += 1;
             let write = Operation::Write(lane.beacon);
-            self.post(id, write, Source::Empty, Held::bare(Purpose::Flush));
+            self.post(id, write, Source::Zero, Held::bare(Purpose::Flush));
         }
     }
 

@@ -249,7 +249,6 @@ impl Fabric for Simulated {
         let Request { id, signaled, operation, data } = request;
         let is_borrowed = matches!(data, Data::Inline(_));
         let (mut inline, entry) = match data {
-            Data::None => (None, None),
             Data::Inline(bytes) => (Some(bytes.to_vec()), None),
             Data::Memory { memory, range, inline: true } => (Some(memory.copy(range)), None),
             Data::Memory { memory, range, .. } => (None, Some(memory.post(queue_pair.rail, range))),
