@@ -139,7 +139,8 @@ parameters! {
     set!(settings.ports.pkey, |text| Some(whole(text, 0..=u16::MAX)?).filter(|key| *key != 0));
 
     /// A ceiling on the path MTU: 256, 512, 1024, 2048 or 4096 bytes, or their codes 1 to 5. By
-    /// default a connection takes the smaller MTU of its two ports.
+    /// default a connection takes the smaller MTU of its two ports, and with RoCE one that fits
+    /// their network devices.
     mtu = "auto", level 1, openib [mtu, ib_mtu],
     set!(settings.ports.mtu_bytes, |text| unless(text, "0", value::mtu_bytes)?);
 

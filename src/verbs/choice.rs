@@ -1,4 +1,5 @@
-//! Decides whether to use a port, and with which GID, address, partition and connection method.
+//! Decides whether to use a port, and with which GID, address, partition, MTU and connection
+//! method.
 //!
 //! Nothing here asks a device anything. GID tables differ between hosts and even between
 //! containers, so each process chooses by type and address, never by position.
@@ -11,12 +12,16 @@ use super::facts::{Gid, PortFacts};
 use super::host::Netdev;
 use super::options::{Filter, Options, Subnet};
 use super::survey::Unusable;
+use super::sys;
 use crate::protocol::card::{Link, Method};
 
 #[cfg(test)]
 mod tests;
 
 const FULL_MEMBER: u16 = 0x8000;
+
+/// The longest headers of a RoCE packet, which is what rdma_cm allows for.
+const ROCE_HEADER_BYTES: u32 = 96;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Choice<'a> {
@@ -25,6 +30,7 @@ pub struct Choice<'a> {
     pub pkey_index: u16,
     /// Without its membership bit.
     pub pkey: u16,
+    pub mtu_bytes: u32,
 }
 
 /// One of the identities under which a port can send.
@@ -93,7 +99,16 @@ pub fn choose<'a>(
         source.address = None;
     }
     let method = method(port.link, source.address.is_some(), &options.methods)?;
-    Ok(Choice { source, method, pkey_index, pkey })
+    Ok(Choice { source, method, pkey_index, pkey, mtu_bytes: mtu_bytes(port, &source, options) })
+}
+
+/// A RoCE port's own MTU misses a VLAN with a smaller one, and on irdma and mana it leaves no room
+/// for headers.
+fn mtu_bytes(port: &PortFacts, source: &Source, options: &Options) -> u32 {
+    let netdev = source.netdev.filter(|_| port.link == Link::Roce);
+    let room = netdev.and_then(|netdev| Some(netdev.mtu_bytes?.saturating_sub(ROCE_HEADER_BYTES)));
+    let least = [room, options.mtu_bytes].into_iter().flatten().fold(port.mtu_bytes, u32::min);
+    sys::mtu_bytes(sys::mtu_code(least))
 }
 
 /// Every identity of the port, whatever the options say.

@@ -1,6 +1,6 @@
 //! The host's RDMA devices, each opened with one protection domain.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -9,7 +9,10 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
+use super::context::Context;
+use super::rdmacm::SocketAddress;
 use super::sys::{check, created};
+use crate::protocol::fabric::MAX_RAILS;
 use crate::protocol::fault::DeviceError;
 
 /// The devices that libibverbs can drive. Those that were opened outlive the list.
@@ -41,6 +44,7 @@ impl Drop for DeviceList {
 }
 
 /// A device that is not yet open.
+#[derive(Clone, Copy)]
 pub struct Listed<'a>(&'a ibv_device);
 
 impl Listed<'_> {
@@ -56,8 +60,21 @@ impl Listed<'_> {
 
     pub fn open(&self) -> Result<Arc<Device>, DeviceError> {
         // SAFETY: the device is in a live list.
-        let raw = unsafe { ibv_open_device(ptr::from_ref(self.0).cast_mut()) };
-        let context = Context(created("ibv_open_device", raw)?);
+        self.open_in(unsafe { Context::open(ptr::from_ref(self.0).cast_mut()) }?)
+    }
+
+    /// Uses the context that librdmacm has for one of the device's addresses, if that can be had.
+    pub fn open_with_rdmacm(&self, address: SocketAddress) -> Result<Arc<Device>, DeviceError> {
+        // SAFETY: the context is open.
+        let is_ours = |context: &Context| unsafe { device_name(context.raw()) } == self.name();
+        match Context::borrow(address)?.filter(is_ours) {
+            Some(context) => self.open_in(context),
+            None => self.open(),
+        }
+    }
+
+    fn open_in(&self, context: Context) -> Result<Arc<Device>, DeviceError> {
+        let raw = context.raw();
         let mut limits = MaybeUninit::zeroed();
         // SAFETY: the context is open, and `limits` is writable.
         check("ibv_query_device", unsafe { ibv_query_device(raw, limits.as_mut_ptr()) })?;
@@ -74,18 +91,17 @@ impl Listed<'_> {
     }
 }
 
+/// # Safety
+///
+/// `context` is open.
+unsafe fn device_name(context: *mut ibv_context) -> String {
+    // SAFETY: an open context keeps its device alive.
+    text(unsafe { &(*(*context).device).name })
+}
+
 fn text(field: &[c_char]) -> String {
     let bytes: Vec<u8> = field.iter().map(|byte| byte.to_ne_bytes()[0]).collect();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
-}
-
-struct Context(*mut ibv_context);
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: everything made from the context kept its `Device` alive, and is gone.
-        unsafe { ibv_close_device(self.0) };
-    }
 }
 
 pub struct Device {
@@ -104,7 +120,7 @@ unsafe impl Sync for Device {}
 
 impl Device {
     pub fn context(&self) -> *mut ibv_context {
-        self.context.0
+        self.context.raw()
     }
 
     pub fn domain(&self) -> *mut ibv_pd {
@@ -115,20 +131,31 @@ impl Device {
         self.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }
 
+    /// What a rail's queues carry as their context. No other library's queue has such a value,
+    /// since it points into our protection domain.
+    pub fn queue_context(&self, rail: usize) -> *mut c_void {
+        self.domain.wrapping_byte_add(rail).cast()
+    }
+
+    /// The rail of the queue that carries this, if the queue is ours.
+    pub fn rail_of(&self, queue_context: *mut c_void) -> Option<usize> {
+        queue_context.addr().checked_sub(self.domain.addr()).filter(|&rail| rail < MAX_RAILS)
+    }
+
     /// Readable when the device has an asynchronous event.
     pub fn event_fd(&self) -> RawFd {
         // SAFETY: the context is open.
         unsafe { (*self.context()).async_fd }
     }
 
-    /// Whether `context`, which another library opened, belongs to this device.
+    /// Whether `context`, which librdmacm opened, belongs to this device.
     ///
     /// # Safety
     ///
     /// `context` is null or open.
     pub unsafe fn is(&self, context: *mut ibv_context) -> bool {
-        // SAFETY: an open context keeps its device alive.
-        !context.is_null() && text(unsafe { &(*(*context).device).name }) == self.name
+        // SAFETY: the caller's promise.
+        !context.is_null() && unsafe { device_name(context) } == self.name
     }
 
     pub fn query_port(&self, number: u8) -> Result<ibv_port_attr, DeviceError> {

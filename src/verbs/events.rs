@@ -144,18 +144,19 @@ fn next_notice(device: &Device) -> Option<Notice> {
         if ibv_get_async_event(device.context(), (&raw mut event).cast()) != 0 {
             return None;
         }
-        let notice = interpret(&event);
+        let notice = interpret(device, &event);
         ibv_ack_async_event((&raw mut event).cast());
         notice
     }
 }
 
-/// Events about ports mean nothing here: a link that stays down exhausts the retry timers.
+/// Events about ports mean nothing here: a link that stays down exhausts the retry timers. Nor
+/// do those about the queues of another library that uses librdmacm's context.
 ///
 /// # Safety
 ///
 /// The event is not yet acknowledged, which keeps the object that it names alive.
-unsafe fn interpret(event: &AsyncEvent) -> Option<Notice> {
+unsafe fn interpret(device: &Device, event: &AsyncEvent) -> Option<Notice> {
     let known = [
         IBV_EVENT_DEVICE_FATAL,
         IBV_EVENT_CQ_ERR,
@@ -169,12 +170,17 @@ unsafe fn interpret(event: &AsyncEvent) -> Option<Notice> {
     // SAFETY: the name is a literal, and the event's type says what its element is.
     unsafe {
         let name = literal(ibv_event_type_str(kind));
-        let lost = |rail| Signal::RailLost { rail, fault: Fault::DeviceLost(name) };
-        let tag = || OwnedQp::tag(event.element.cast());
+        let lost = |queue_context| {
+            Some(Signal::RailLost {
+                rail: device.rail_of(queue_context)?,
+                fault: Fault::DeviceLost(name),
+            })
+        };
+        let tag = || OwnedQp::tag(device, event.element.cast());
         Some(Notice::Signal(match kind {
             IBV_EVENT_DEVICE_FATAL => return Some(Notice::DeviceLost(name)),
-            IBV_EVENT_CQ_ERR => lost((*event.element.cast::<ibv_cq>()).cq_context.addr()),
-            IBV_EVENT_SRQ_ERR => lost((*event.element.cast::<ibv_srq>()).srq_context.addr()),
+            IBV_EVENT_CQ_ERR => lost((*event.element.cast::<ibv_cq>()).cq_context)?,
+            IBV_EVENT_SRQ_ERR => lost((*event.element.cast::<ibv_srq>()).srq_context)?,
             IBV_EVENT_QP_LAST_WQE_REACHED => Signal::Drained { tag: tag()? },
             _ => Signal::Broken { tag: tag()?, fault: Fault::Event { event: name, status: 0 } },
         }))

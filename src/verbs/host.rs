@@ -1,7 +1,9 @@
 //! What the kernel says about this host and process: network devices, CPUs and limits.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::{fs, iter, mem, ptr};
 
@@ -12,6 +14,7 @@ use super::options::Subnet;
 pub struct Netdev {
     pub name: String,
     pub index: u32,
+    pub mtu_bytes: Option<u32>,
     /// 6 bytes on Ethernet, and 20 on IPoIB.
     pub hardware_address: Vec<u8>,
     /// The partition of an IPoIB device.
@@ -42,6 +45,9 @@ pub fn netdevs() -> Vec<Netdev> {
     }
     // SAFETY: nothing borrows from the list any more.
     unsafe { libc::freeifaddrs(list) };
+    if let Ok(socket) = UnixDatagram::unbound() {
+        netdevs.iter_mut().for_each(|netdev| netdev.mtu_bytes = mtu_bytes(&socket, &netdev.name));
+    }
     netdevs
 }
 
@@ -70,6 +76,18 @@ impl Netdev {
                 }
             }
         }
+    }
+}
+
+/// Asks through a socket, since sysfs may show another network namespace.
+fn mtu_bytes(socket: &UnixDatagram, name: &str) -> Option<u32> {
+    // SAFETY: the request holds only numbers and a pointer.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as c_char);
+    // SAFETY: the request is writable, and success fills in that member of its union.
+    unsafe {
+        let status = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request);
+        (status == 0).then_some(request.ifr_ifru.ifru_mtu as u32)
     }
 }
 

@@ -4,6 +4,7 @@
 //! port that passes, with the corrections in `quirks`. `fabric` then hands each call to the file that owns the mechanism.
 
 mod choice;
+mod context;
 mod device;
 mod events;
 mod fabric;

@@ -20,7 +20,7 @@ use super::quirks::{self, Corrected, Identity, PortQuirk};
 use super::rail::Rail;
 use super::registrar::Registrar;
 use super::survey::{Finding, Survey, Unusable};
-use super::sys::{self, check};
+use super::sys::check;
 use super::waiter::Waiter;
 use super::{rdmacm, udcm};
 use crate::protocol::card::{Link, Method, Port};
@@ -46,7 +46,7 @@ impl Verbs {
     /// Opens the usable ports, if there are any, and says what became of each. Prints nothing.
     pub fn open(options: &Options) -> (Option<Self>, Survey) {
         let fork = protect_from_fork(options.want_fork_support);
-        let netdevs = host::netdevs();
+        let (netdevs, devices) = (host::netdevs(), DeviceList::get());
         let unmatched = options.interfaces.entries().to_vec();
         let mut search = Search {
             options,
@@ -54,9 +54,7 @@ impl Verbs {
             survey: Survey { ports: Vec::new(), unmatched },
             candidates: Vec::new(),
         };
-        if let Some(devices) = DeviceList::get() {
-            devices.iter().for_each(|listed| search.visit_device(&listed));
-        }
+        devices.iter().flat_map(DeviceList::iter).for_each(|listed| search.visit_device(listed));
         let Search { mut survey, mut candidates, .. } = search;
         candidates.sort_by_key(|candidate| (!candidate.near, Reverse(candidate.facts.megabits)));
 
@@ -102,10 +100,15 @@ impl Verbs {
             _ if index == MAX_RAILS => return Err(Unusable::Surplus),
             _ => {}
         }
-        let sibling = self.rails.iter().find(|rail| Arc::ptr_eq(&rail.device, &port.device));
+        let sibling = self.rails.iter().find(|rail| rail.device.name == port.facts.device_name);
         let known_device = sibling.map(|rail| rail.port.device);
         let device_number = known_device.unwrap_or(self.registrar.devices() as u8);
-        let rail = Arc::new(port.rail(index, device_number, options));
+        let on_card = port.on_card(device_number);
+        let device = match sibling {
+            Some(rail) => Arc::clone(&rail.device),
+            None => port.open_device(&on_card)?,
+        };
+        let rail = Arc::new(port.rail(index, device, on_card, options));
         let mut capabilities = port.capabilities(&rail, probe_inline_bytes(&rail)?);
 
         let device_fd = known_device.is_none().then(|| rail.device.event_fd());
@@ -186,15 +189,22 @@ struct Search<'a> {
     candidates: Vec<Candidate<'a>>,
 }
 
-impl Search<'_> {
-    fn visit_device(&mut self, listed: &Listed) {
+impl<'a> Search<'a> {
+    fn visit_device(&mut self, listed: Listed<'a>) {
         let opened = match listed.is_reliable() {
             true => listed.open().map_err(Unusable::from),
             false => Err(Unusable::Unreliable),
         };
         match opened {
             Ok(device) => {
-                (1..=device.limits.phys_port_cnt).for_each(|port| self.visit_port(&device, port));
+                let first = self.candidates.len();
+                (1..=device.limits.phys_port_cnt)
+                    .for_each(|port| self.visit_port(listed, &device, port));
+                // Otherwise it closes here, before librdmacm opens it.
+                let ports = &mut self.candidates[first..];
+                if ports.iter().all(|port| port.choice.method == Method::Udcm) {
+                    ports.iter_mut().for_each(|port| port.device = Some(Arc::clone(&device)));
+                }
             }
             Err(reason) => self.record_unreadable(listed.name(), reason),
         }
@@ -216,7 +226,7 @@ impl Search<'_> {
         });
     }
 
-    fn visit_port(&mut self, device: &Arc<Device>, number: u8) {
+    fn visit_port(&mut self, listed: Listed<'a>, device: &Device, number: u8) {
         let facts = match PortFacts::query(device, number, self.options.pkey.is_some()) {
             Ok(facts) => facts,
             Err(error) => {
@@ -246,10 +256,10 @@ impl Search<'_> {
             let identity = identify(device, &facts);
             let quirks = quirks::find(&identity, &self.options.lifted_quirks);
             let corrected = Corrected::new(&identity, &quirks);
-            let device = Arc::clone(device);
             self.candidates.push(Candidate {
                 finding,
-                device,
+                listed,
+                device: None,
                 facts,
                 choice,
                 near,
@@ -276,7 +286,9 @@ fn identify(device: &Device, port: &PortFacts) -> Identity {
 struct Candidate<'a> {
     /// Its place in the survey.
     finding: usize,
-    device: Arc<Device>,
+    listed: Listed<'a>,
+    /// If it was left open.
+    device: Option<Arc<Device>>,
     facts: PortFacts,
     choice: Choice<'a>,
     near: bool,
@@ -285,15 +297,31 @@ struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    fn rail(&self, index: usize, device_number: u8, options: &Options) -> Rail {
+    fn netdev_index(&self) -> u32 {
+        self.choice.source.netdev.map_or(0, |netdev| netdev.index)
+    }
+
+    fn open_device(&self, port: &Port) -> Result<Arc<Device>, DeviceError> {
+        match (&self.device, port.method) {
+            (Some(device), _) => Ok(Arc::clone(device)),
+            (None, Method::Udcm) => self.listed.open(),
+            (None, Method::Rdmacm) => self.listed.open_with_rdmacm(rdmacm::SocketAddress::new(
+                self.netdev_index(),
+                port,
+                0,
+            )?),
+        }
+    }
+
+    /// The port as its peers will see it, but for where it listens.
+    fn on_card(&self, device_number: u8) -> Port {
         let Self { facts, choice, .. } = self;
         // On InfiniBand an IP address says who can be reached only if rdma_cm goes by it.
         let by_ip = facts.link != Link::InfiniBand || choice.method == Method::Rdmacm;
         let address = choice.source.address.filter(|_| by_ip).map(|subnet| subnet.mapped());
-        let ceiling = options.mtu_bytes.map(|bytes| sys::mtu_bytes(sys::mtu_code(bytes)));
         let mut device_name = [0; 16];
         device_name.iter_mut().zip(facts.device_name.bytes()).for_each(|(to, from)| *to = from);
-        let port = Port {
+        Port {
             link: facts.link,
             method: choice.method,
             device: device_number,
@@ -304,19 +332,23 @@ impl Candidate<'_> {
             number: facts.number,
             lid: facts.lid.into(),
             pkey: choice.pkey.into(),
-            mtu_bytes: (facts.mtu_bytes.min(ceiling.unwrap_or(u32::MAX)) as u16).into(),
+            mtu_bytes: (choice.mtu_bytes as u16).into(),
             service: 0.into(),
             device_name,
-        };
-        let limits = &self.device.limits;
+        }
+    }
+
+    fn rail(&self, index: usize, device: Arc<Device>, port: Port, options: &Options) -> Rail {
+        let Self { facts, choice, .. } = self;
+        let limits = &device.limits;
         let read_depth = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom);
         Rail {
             index,
-            device: Arc::clone(&self.device),
+            device,
             port,
             gid_index: choice.source.gid.index,
             pkey_index: choice.pkey_index,
-            netdev_index: choice.source.netdev.map_or(0, |netdev| netdev.index),
+            netdev_index: self.netdev_index(),
             needs_global_route: facts.needs_global_route,
             read_depth: read_depth.clamp(1, MAX_READ_DEPTH) as u8,
             corrected: self.corrected,
@@ -325,7 +357,7 @@ impl Candidate<'_> {
     }
 
     fn capabilities(&self, rail: &Rail, max_inline_bytes: usize) -> Capabilities {
-        let limits = &self.device.limits;
+        let limits = &rail.device.limits;
         let count = |limit: i32| usize::try_from(limit).unwrap_or(0);
         let Corrected { has_shared_queues, has_atomics, max_request_bytes, .. } = self.corrected;
         Capabilities {

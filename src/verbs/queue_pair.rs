@@ -89,14 +89,15 @@ impl OwnedQp {
         Ok(Self { raw, granted_inline_bytes: wanted.cap.max_inline_data as usize, _parts: parts })
     }
 
-    /// The tag in the [`Parts`] of the queue pair that an event names.
+    /// The tag in the [`Parts`] of the queue pair that an event names, if it is ours.
     ///
     /// # Safety
     ///
-    /// `raw` is live, and was made by [`new`](Self::new).
-    pub unsafe fn tag(raw: *mut ibv_qp) -> Option<u32> {
+    /// `raw` is live.
+    pub unsafe fn tag(device: &Device, raw: *mut ibv_qp) -> Option<u32> {
         // SAFETY: the caller's promise.
-        unsafe { (*raw).qp_context }.addr().checked_sub(1).map(|tag| tag as u32)
+        let (domain, context) = unsafe { ((*raw).pd, (*raw).qp_context) };
+        context.addr().checked_sub(1).filter(|_| domain == device.domain()).map(|tag| tag as u32)
     }
 
     #[inline]

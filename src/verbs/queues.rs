@@ -1,5 +1,5 @@
-//! Completion queues and shared receive queues. Each carries its rail's index as its context, for
-//! the device's events to name.
+//! Completion queues and shared receive queues. Each carries its rail in its context, for the
+//! device's events to name.
 
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -60,7 +60,7 @@ impl CompletionQueue {
     ) -> Result<Self, DeviceError> {
         let channel = bell.as_ref().map_or(ptr::null_mut(), |bell| bell.0);
         let entries = entries.try_into().unwrap_or(i32::MAX);
-        let context = ptr::without_provenance_mut(rail);
+        let context = device.queue_context(rail);
         // SAFETY: the context is open, and the channel is its own or null.
         let raw = unsafe { ibv_create_cq(device.context(), entries, context, channel, 0) };
         Ok(Self { raw: created("ibv_create_cq", raw)?, bell, _device: Arc::clone(device) })
@@ -166,7 +166,7 @@ impl SharedQueue {
     ) -> Result<Self, DeviceError> {
         let max_wr = depth.try_into().unwrap_or(u32::MAX);
         let mut wanted = ibv_srq_init_attr {
-            srq_context: ptr::without_provenance_mut(rail),
+            srq_context: device.queue_context(rail),
             attr: ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
         };
         // SAFETY: the domain is live.

@@ -248,7 +248,8 @@ impl Manager {
     pub fn listen(&mut self, rail: &Arc<Rail>) -> Result<u16, Unusable> {
         let role = Mutex::new(Role::Listening);
         let id = Id::new(&self.channel, State { rail: Arc::clone(rail), role, queue_pair: None })?;
-        let mut address = SocketAddress::new(rail, &rail.port, rail.options.listen_port)?;
+        let mut address =
+            SocketAddress::new(rail.netdev_index, &rail.port, rail.options.listen_port)?;
         // SAFETY: the identifier is live, and binding gives it an open context or none.
         let port = unsafe {
             check("rdma_bind_addr", rdma_bind_addr(id.raw, address.as_mut_ptr()))?;
@@ -276,8 +277,8 @@ impl Manager {
             queue_pair: Some(Arc::clone(queue_pair)),
         };
         let id = Arc::new(Id::new(&self.channel, state)?);
-        let mut from = SocketAddress::new(rail, &rail.port, 0)?;
-        let mut to = SocketAddress::new(rail, to, to.service.get() as u16)?;
+        let mut from = SocketAddress::new(rail.netdev_index, &rail.port, 0)?;
+        let mut to = SocketAddress::new(rail.netdev_index, to, to.service.get() as u16)?;
         // SAFETY: the identifier is live, and both addresses are whole.
         let status = unsafe {
             rdma_resolve_addr(id.raw, from.as_mut_ptr(), to.as_mut_ptr(), RESOLVE_TIMEOUT_MS)
@@ -393,13 +394,14 @@ unsafe fn private_data(event: &rdma_cm_event) -> HandshakeBytes {
 }
 
 /// An IP address and port, as C takes them.
-enum SocketAddress {
+pub enum SocketAddress {
     V4(libc::sockaddr_in),
     V6(libc::sockaddr_in6),
 }
 
 impl SocketAddress {
-    fn new(rail: &Rail, port: &Port, service: u16) -> Result<Self, DeviceError> {
+    /// `netdev_index` is the scope of a link-local address.
+    pub fn new(netdev_index: u32, port: &Port, service: u16) -> Result<Self, DeviceError> {
         let missing = DeviceError { call: "rdma_resolve_addr", errno: libc::EADDRNOTAVAIL };
         Ok(match port.address().ok_or(missing)? {
             IpAddr::V4(address) => Self::V4(libc::sockaddr_in {
@@ -413,12 +415,12 @@ impl SocketAddress {
                 sin6_port: service.to_be(),
                 sin6_flowinfo: 0,
                 sin6_addr: libc::in6_addr { s6_addr: address.octets() },
-                sin6_scope_id: if address.is_unicast_link_local() { rail.netdev_index } else { 0 },
+                sin6_scope_id: if address.is_unicast_link_local() { netdev_index } else { 0 },
             }),
         })
     }
 
-    fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
+    pub fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
         match self {
             Self::V4(address) => ptr::from_mut(address).cast(),
             Self::V6(address) => ptr::from_mut(address).cast(),

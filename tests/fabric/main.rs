@@ -4,6 +4,7 @@
 
 mod connections;
 mod pair;
+mod parking;
 mod ports;
 mod transfers;
 
@@ -20,6 +21,9 @@ const ON_BED: &str = "FABRIC_TEST_ON_BED";
 static ROCE: LazyLock<Bed> = LazyLock::new(|| guest(Driver::Rxe));
 static IWARP: LazyLock<Bed> = LazyLock::new(|| guest(Driver::Siw));
 static INFINIBAND: LazyLock<Bed> = LazyLock::new(|| Bed::adapter(Adapter::default()).unwrap());
+
+static CXGB4: LazyLock<Bed> =
+    LazyLock::new(|| Bed::adapter(Adapter { profile: "cxgb4", ..Adapter::default() }).unwrap());
 
 fn guest(driver: Driver) -> Bed {
     let bed = Bed::guests(&Guests { driver, devices: 2, ..Guests::one() }).unwrap();
@@ -109,6 +113,9 @@ full_suite! { roce_rdmacm, ROCE, by(Method::Rdmacm, "198.18.0.0/24");
     connections::a_dial_that_nobody_listens_for_breaks,
     ports::two_devices_are_two_rails,
     ports::filters_say_what_they_removed,
+    ports::a_device_is_open_once,
+    ports::another_librarys_events_are_not_taken_for_ours,
+    ports::the_mtu_leaves_room_for_headers_on_the_network_device,
     ports::a_taken_listening_port_is_the_reason_given,
     ports::a_removed_device_ends_its_connections,
     ports::an_overrun_completion_queue_loses_its_rail_once,
@@ -128,6 +135,15 @@ suite! { iwarp, IWARP, by(Method::Rdmacm, "198.18.0.0/24");
     connections::a_dropped_caller_breaks_the_dial,
     connections::a_dial_that_nobody_listens_for_breaks,
     ports::two_devices_are_two_rails,
+    ports::a_device_is_open_once,
     ports::iwarp_offers_no_shared_queue,
 }
 ipv6_suite! { iwarp_ipv6, IWARP, Method::Rdmacm }
+
+mod cxgb4 {
+    use super::*;
+    cases! { CXGB4, Options::default();
+        parking::giving_up_a_dial_loses_no_completion,
+        parking::only_unconnected_queue_pairs_are_parked_and_only_so_many,
+    }
+}

@@ -2,11 +2,14 @@
 
 use std::process::Command;
 use std::time::Duration;
+use std::{fs, mem, ptr};
 
 use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::fabric::*;
 use mca_btl_verbs::protocol::fault::Status;
 use mca_btl_verbs::verbs::{Filter, Options, Rights, Unusable, Verbs, survey};
+use rdma_sys::ibv_qp_attr_mask as Mask;
+use rdma_sys::*;
 
 use crate::pair::*;
 use crate::transfers::Window;
@@ -135,4 +138,57 @@ pub fn an_overrun_completion_queue_loses_its_rail_once(options: Options) {
         (!losses.is_empty() && !waiter.wait(Some(Duration::from_millis(200)))).then_some(losses)
     });
     assert_eq!(losses, ["lost 0: the local device is gone or has failed (CQ error)"]);
+}
+
+/// qedr has only so many contexts for all the ranks of a host.
+pub fn a_device_is_open_once(options: Options) {
+    let contexts = || {
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap();
+        let files = descriptors.filter_map(|entry| fs::read_link(entry.unwrap().path()).ok());
+        files.filter(|file| file.to_string_lossy().starts_with("/dev/infiniband/uverbs")).count()
+    };
+    let end = End::open(&options);
+    assert_eq!(contexts(), 1);
+    drop(end);
+    let _again = End::open(&options);
+    assert_eq!(contexts(), 1);
+}
+
+/// Another library in the process may be using librdmacm's context too.
+pub fn another_librarys_events_are_not_taken_for_ours(options: Options) {
+    let mut end = End::open(&options);
+    // SAFETY: each object is made from a live one, and all are left to the end of the process.
+    unsafe {
+        let context = *rdma_get_devices(ptr::null_mut());
+        let completions = ibv_create_cq(context, 1, ptr::null_mut(), ptr::null_mut(), 0);
+        let mut wanted: ibv_qp_init_attr = mem::zeroed();
+        (wanted.send_cq, wanted.recv_cq) = (completions, completions);
+        wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+        (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (1, 16);
+        let queue_pair = ibv_create_qp(ibv_alloc_pd(context), &mut wanted);
+        let mut change: ibv_qp_attr = mem::zeroed();
+        (change.qp_state, change.port_num) = (ibv_qp_state::IBV_QPS_INIT, 1);
+        let place = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;
+        assert_eq!(
+            ibv_modify_qp(queue_pair, &mut change, (Mask::IBV_QP_STATE | place).0 as i32),
+            0
+        );
+        for _ in 0..16 {
+            assert_eq!(ibv_post_recv(queue_pair, &mut mem::zeroed(), &mut ptr::null_mut()), 0);
+        }
+        // Their flushes overrun the queue, which raises an event.
+        change.qp_state = ibv_qp_state::IBV_QPS_ERR;
+        assert_eq!(ibv_modify_qp(queue_pair, &mut change, Mask::IBV_QP_STATE.0 as i32), 0);
+    }
+    assert!(end.verbs.waiter().wait(Some(PATIENCE)), "the event did not reach our context");
+    assert_eq!(end.verbs.next_signal().as_ref().map(describe), None);
+}
+
+/// Soft-RoCE allows 80 bytes for headers, and so offers 4096 here. rdma_cm allows 96.
+pub fn the_mtu_leaves_room_for_headers_on_the_network_device(options: Options) {
+    let options = own_device("narrow", 7, &options);
+    for (netdev_bytes, path_bytes) in [(4192, 4096), (4191, 2048), (1500, 1024)] {
+        shell(&format!("ip link set narrow mtu {netdev_bytes}"));
+        assert_eq!(End::open(&options).port().mtu_bytes, path_bytes, "{netdev_bytes}");
+    }
 }

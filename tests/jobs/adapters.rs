@@ -153,7 +153,7 @@ fn bnxt_re_never_requests_an_atomic_of_another_familys_device() {
 fn hns_sends_32_bytes_inline_and_refuses_more_if_more_is_asked_for() {
     assert_used(&summary("hns", "ping_pong largest=300 sizes", ""), "inline_requests");
     let output = failure(on("hns", Cases::new("largest=300 sizes")).set("max_inline_data=256"));
-    assert!(output.stderr.contains("ibv_post_send failed: Invalid argument"), "{output}");
+    assert!(output.stderr.contains("lost rank"), "{output}");
 }
 
 #[test]

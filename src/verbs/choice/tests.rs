@@ -235,3 +235,15 @@ fn iwarp_finds_its_address_by_mac_and_has_only_rdmacm() {
     host.1[1] = ethernet(&["fe80::1/64"]);
     assert_eq!(chosen(&host, any()), Err(Unusable::NoAddress));
 }
+
+#[test]
+fn a_roce_mtu_fits_the_network_device_that_has_the_address() {
+    let (port, mut netdevs) = roce();
+    (netdevs[0].mtu_bytes, netdevs[1].mtu_bytes) = (Some(4096), Some(1500));
+    let on = |name| choose(&port, &netdevs, &interfaces(Filter::Include, name)).unwrap().mtu_bytes;
+    assert_eq!([on("eth0"), on("eth0.13")], [2048, 1024]);
+
+    let (port, mut netdevs) = infiniband();
+    netdevs.iter_mut().for_each(|ipoib| ipoib.mtu_bytes = Some(2044));
+    assert_eq!(choose(&port, &netdevs, &any()).unwrap().mtu_bytes, 4096);
+}
