@@ -18,6 +18,8 @@ const COMPLETION_BYTES: usize = 64;
 const QUEUE_PAIR_BYTES: usize = 64 << 10;
 /// The handshake's buffers, the beacon, and pages that slabs fill only in part.
 const RAIL_OVERHEAD_BYTES: usize = 96 << 10;
+/// The page size that the figures above allow for.
+const SMALL_PAGE_BYTES: usize = 4096;
 /// At this divisor nothing can shrink further.
 const MAX_DIVISOR: usize = 1 << 15;
 
@@ -36,6 +38,7 @@ pub struct Plan {
     pub pool_limit_bytes: Option<usize>,
     /// What that leaves for registering the application's memory.
     pub cache_limit_bytes: Option<usize>,
+    pub page_bytes: usize,
 }
 
 /// What a process needs once it has exchanged messages and transfers with every peer.
@@ -53,8 +56,7 @@ impl Plan {
     pub fn fit(config: &Config, rails: &[Capabilities]) -> Result<Self, Fault> {
         let whole = fit_devices(config, rails);
         let Some(limit_bytes) = config.memlock_bytes else { return Ok(Self::of(whole, rails)) };
-        let need_bytes =
-            |plan: &Self, peers: usize| pool_bytes(&plan.config, peers) + plan.overhead_bytes;
+        let need_bytes = |plan: &Self, peers: usize| pool_bytes(plan, peers) + plan.overhead_bytes;
         let mut divisor = 1;
         let mut plan = Self::of(whole.clone(), rails);
         while need_bytes(&plan, config.expected_peers) > limit_bytes / 8 * 5
@@ -69,7 +71,7 @@ impl Plan {
         }
         let peers = config.expected_peers;
         plan.pool_limit_bytes =
-            Some((pool_bytes(&plan.config, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
+            Some((pool_bytes(&plan, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
         let driver_bytes = (estimate(&plan, rails.len(), peers).queue_pairs + 2) * QUEUE_PAIR_BYTES;
         let reserved_bytes = need_bytes(&plan, peers) + driver_bytes.min(limit_bytes / 4);
         plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(reserved_bytes));
@@ -91,6 +93,7 @@ impl Plan {
             service_completions: (SERVICE_DEPTH * peers).max(config.min_completions).min(max),
             pool_limit_bytes: None,
             cache_limit_bytes: None,
+            page_bytes: least(rails, |rail| rail.page_bytes),
             config,
         }
     }
@@ -103,10 +106,10 @@ pub fn estimate(plan: &Plan, rails: usize, peers: usize) -> Estimate {
     // Under a memlock limit they share what one may have.
     let further_rails =
         if plan.pool_limit_bytes.is_some() { 0 } else { rails.min(peers).max(1) - 1 };
-    let further_bytes = further_rails * rail_pool_bytes(&plan.config, peers);
+    let further_bytes = further_rails * rail_pool_bytes(plan, peers);
     Estimate {
         queue_pairs,
-        pinned_bytes: pool_bytes(&plan.config, peers) + further_bytes,
+        pinned_bytes: pool_bytes(plan, peers) + further_bytes,
         driver_bytes: queue_pairs * QUEUE_PAIR_BYTES + rails * plan.completions * COMPLETION_BYTES,
     }
 }
@@ -124,18 +127,29 @@ pub fn own_buffers(queue: &QueueSpec) -> usize {
 }
 
 /// All that a process pins for `peers` whose messages take one rail.
-fn pool_bytes(config: &Config, peers: usize) -> usize {
-    let peers = peers.max(1);
-    let own = |queue: &QueueSpec| own_buffers(queue) * frame::buffer_bytes(queue.message_bytes);
+fn pool_bytes(plan: &Plan, peers: usize) -> usize {
+    let (config, peers, slack) = (&plan.config, peers.max(1), slab_slack_bytes(plan));
+    let own = |queue: &QueueSpec| match own_buffers(queue) {
+        0 => 0,
+        buffers => buffers * frame::buffer_bytes(queue.message_bytes) + slack,
+    };
     let rings = match config.eager_rdma {
         EagerRdma::Off => 0,
-        _ => config.max_eager_rdma.min(peers) * ring::buffer_bytes(config.ring_bytes),
+        _ => config.max_eager_rdma.min(peers) * (ring::buffer_bytes(config.ring_bytes) + slack),
     };
-    rail_pool_bytes(config, peers) + peers * config.queues.iter().map(own).sum::<usize>() + rings
+    // A transfer lane's receives are a slab too.
+    let each_peer = config.queues.iter().map(own).sum::<usize>() + slack;
+    rail_pool_bytes(plan, peers) + peers * each_peer + rings
+}
+
+/// What a slab can pin beyond that, where pages are large.
+fn slab_slack_bytes(plan: &Plan) -> usize {
+    plan.page_bytes.saturating_sub(SMALL_PAGE_BYTES)
 }
 
 /// The part of that which belongs to the rail: its shared queues and its send buffers.
-fn rail_pool_bytes(config: &Config, peers: usize) -> usize {
+fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
+    let config = &plan.config;
     let receives = (config.queues.iter())
         .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
     let sends = pool::class_bytes(config.max_message_bytes()).map(|bytes| {
@@ -144,7 +158,9 @@ fn rail_pool_bytes(config: &Config, peers: usize) -> usize {
         let limit = pool::class_limit(bytes, config.send_pool_bytes, config.send_slots);
         limit.min(per_lane * peers * config.queues.len()) * bytes
     });
-    receives.chain(sends).sum()
+    // The slabs that it cannot do without, with the beacon and the handshake's.
+    let slabs = config.queues.len() + pool::CLASSES + 2;
+    receives.chain(sends).sum::<usize>() + slabs * slab_slack_bytes(plan)
 }
 
 fn least(rails: &[Capabilities], limit: impl Fn(&Capabilities) -> usize) -> usize {

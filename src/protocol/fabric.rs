@@ -11,9 +11,6 @@ use super::fault::{DeviceError, Fault, Status};
 /// The most ports that one process uses. A rail is one of them, named by its index.
 pub const MAX_RAILS: usize = 4;
 
-/// Memory is pinned in whole pages.
-pub const PAGE_BYTES: usize = 4096;
-
 /// The private data that rdma_cm carries on every kind of link.
 pub const HANDSHAKE_BYTES: usize = 56;
 
@@ -194,6 +191,8 @@ pub struct Capabilities {
     pub max_request_bytes: u64,
     /// Whether the device can serve and request 64-bit fetch-add and compare-swap.
     pub atomics: bool,
+    /// Memory is pinned in whole pages of this size.
+    pub page_bytes: usize,
 }
 
 /// Who may touch a slab.

@@ -370,6 +370,7 @@ impl Candidate<'_> {
             read_depth: rail.read_depth,
             max_request_bytes: max_request_bytes.min(MAX_REQUEST_BYTES).into(),
             atomics: has_atomics,
+            page_bytes: host::page_bytes(),
         }
     }
 }

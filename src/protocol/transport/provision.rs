@@ -7,9 +7,7 @@ use super::serve::Timer;
 use crate::protocol::batch::Client;
 use crate::protocol::budget::{self, SERVICE_DEPTH};
 use crate::protocol::config::Sharing;
-use crate::protocol::fabric::{
-    Access, Channel, Fabric, PAGE_BYTES, QueuePairSpec, Receiver, Receives,
-};
+use crate::protocol::fabric::{Access, Channel, Fabric, QueuePairSpec, Receiver, Receives};
 use crate::protocol::fault::{DeviceError, Fault};
 use crate::protocol::frame::{self, CACHE_LINE_BYTES, CONTROL_BYTES};
 use crate::protocol::lane::{Lane, LaneId, Role};
@@ -46,8 +44,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         access: Access,
         need: Need,
     ) -> Result<Vec<F::Buffer>, Fault> {
-        let need_bytes =
-            self.counters.pinned_bytes as usize + (count * bytes).next_multiple_of(PAGE_BYTES);
+        let need_bytes = self.counters.pinned_bytes as usize
+            + (count * bytes).next_multiple_of(self.plan.page_bytes);
         if let Some(limit_bytes) = self.plan.pool_limit_bytes
             && need == Need::Optional
             && need_bytes > limit_bytes

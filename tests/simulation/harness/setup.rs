@@ -80,6 +80,7 @@ impl RailSetup {
             read_depth: profile.max_reads,
             max_request_bytes: profile.max_message_bytes.into(),
             atomics: profile.atomics,
+            page_bytes: profile.page_bytes.max(4096) as usize,
         }
     }
 }

@@ -150,14 +150,15 @@ impl<M: Memory, W: Wire> Device<M, W> {
         {
             return Err(engine.violate(Violation::RemoteWriteWithoutLocalWrite));
         }
+        let pinned_bytes = region.length.next_multiple_of(engine.profile.page_bytes);
         let counters = &mut engine.counters;
-        if region.length > engine.profile.max_registered_bytes - counters.registered_bytes
+        if pinned_bytes > engine.profile.max_registered_bytes - counters.registered_bytes
             || engine.regions.len() >= engine.profile.max_regions
         {
             return Err(Error::Exhausted);
         }
         counters.registrations += 1;
-        counters.registered_bytes += region.length;
+        counters.registered_bytes += pinned_bytes;
         counters.peak_registered_bytes =
             counters.peak_registered_bytes.max(counters.registered_bytes);
         Ok(engine.regions.insert(|_| region))
@@ -165,8 +166,9 @@ impl<M: Memory, W: Wire> Device<M, W> {
 
     /// Ends a registration. Requests that still need it fail.
     pub fn deregister(&mut self, key: u32) -> Result<(), Error> {
+        let length = find!(self, self.engine.regions.remove(key)).length;
         self.engine.counters.registered_bytes -=
-            find!(self, self.engine.regions.remove(key)).length;
+            length.next_multiple_of(self.engine.profile.page_bytes);
         Ok(())
     }
 

@@ -30,6 +30,8 @@ pub struct Profile {
     pub max_regions: usize,
     /// The most bytes registered at once.
     pub max_registered_bytes: u64,
+    /// A region counts against that in whole pages of this size. With 1, it counts exactly.
+    pub page_bytes: u64,
     /// Whether a write's bytes land in ascending order. Otherwise those of its first and last
     /// packets land in random order, over several steps.
     pub writes_in_order: bool,
@@ -65,6 +67,7 @@ impl Profile {
             max_cq_depth: (1 << 22) - 1,
             max_regions: 1 << 24,
             max_registered_bytes: u64::MAX,
+            page_bytes: 1,
             writes_in_order: false,
             defers_sends: true,
             watches_buffers: true,
