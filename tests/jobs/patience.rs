@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use bed::{Bed, Host, Output};
+use bed::{Bed, Host, OpenMpi, Output};
 
 use crate::exits::methods;
 use crate::network::{Held, Network, complaints};
@@ -18,9 +18,10 @@ const FIRST_REQUEST_WAITS: &str = "answering_rank_is_stopped";
 fn run_together(jobs: &[Cases], bed: &Bed) -> Vec<Output> {
     let _turn = take_turn();
     let start = |cases: &Cases| {
+        let job = cases.job.clone().mca("mpi_yield_when_idle", 1).start(bed).unwrap();
         // Launchers that start at the same moment race for their session directory.
-        sleep(Duration::from_millis(300));
-        cases.job.clone().mca("mpi_yield_when_idle", 1).start(bed).unwrap()
+        job.wait_for("started").unwrap();
+        job
     };
     let running: Vec<_> = jobs.iter().map(start).collect();
     running.into_iter().map(|job| job.wait().unwrap()).collect()
@@ -33,7 +34,7 @@ fn pass_together(jobs: &[Cases], bed: &Bed) {
     }
 }
 
-fn stops(mpi: &bed::OpenMpi, on: On, seconds: u64, settings: &str) -> Vec<Cases> {
+fn stops(mpi: &OpenMpi, on: On, seconds: u64, settings: &str) -> Vec<Cases> {
     let mut jobs = Vec::new();
     for &method in methods(on) {
         let first_request = (method == "cpc_include=rdmacm").then_some(FIRST_REQUEST_WAITS);
@@ -45,7 +46,7 @@ fn stops(mpi: &bed::OpenMpi, on: On, seconds: u64, settings: &str) -> Vec<Cases>
     jobs
 }
 
-on_beds!(stopped_ranks_are_waited_for: adapter soft_roce soft_iwarp);
+on_beds!(stopped_ranks_are_waited_for: adapter soft_roce; full soft_iwarp);
 fn stopped_ranks_are_waited_for(on: On) {
     pass_together(&stops(&HOST_MPI, on, 8, "connect_timeout=4"), on.bed());
 }
@@ -60,41 +61,60 @@ fn stopped_ranks_are_waited_for_by_default(on: On) {
     pass_together(&stops(&HOST_MPI, on, 75, ""), on.bed());
 }
 
-fn connect_while_the_link_is_down(network: &Network, jobs: &[Cases], time: Duration) {
+/// The commands that begin and end an outage on the first host.
+type Outage = [&'static str; 2];
+const LINK_DOWN: Outage = ["ip link set net0 down", "ip link set net0 up"];
+/// For rdma_cm on Soft-RoCE, whose kernel leaves queue pair 1 in error once its link was set down.
+const ADDRESS_GONE: Outage =
+    ["ip address delete 198.18.0.1/24 dev net0", "ip address add 198.18.0.1/24 dev net0"];
+
+fn connect_during(outage: Outage, seconds: u64, network: &Network, jobs: &[Cases]) {
     let _turn = take_turn();
     let jobs: Vec<_> = jobs.iter().map(|cases| Held::start(cases, network.bed)).collect();
-    network.on(Host::First, "ip link set net0 down");
+    network.on(Host::First, outage[0]);
     jobs.iter().for_each(Held::release);
-    sleep(time);
-    network.on(Host::First, "ip link set net0 up");
+    sleep(Duration::from_secs(seconds));
+    network.on(Host::First, outage[1]);
     for job in jobs {
         assert_eq!(job.finish().rank(0).counter("connections"), 1);
     }
 }
 
-fn connecting(mpi: &bed::OpenMpi, method: &str) -> Cases {
-    let cases = Cases::under(mpi, "connect_when_released").set(method);
-    within(150, cases.with(|job| job.mca("mpi_yield_when_idle", 1)))
+fn connecting(mpi: &OpenMpi, settings: &str) -> Cases {
+    let cases = Cases::under(mpi, "connect_when_released").set(settings);
+    within(120, cases.with(|job| job.mca("mpi_yield_when_idle", 1)))
 }
 
-/// Longer than the ten attempts that a peer gets if it rejects them.
+/// For longer than the ten attempts that a peer gets if it rejects them.
 #[test]
 fn a_link_may_be_down_while_a_pair_connects() {
-    let jobs: Vec<_> = methods(On::TwoGuests).iter().map(|it| connecting(&HOST_MPI, it)).collect();
-    connect_while_the_link_is_down(&Network::roce(), &jobs, Duration::from_secs(13));
+    connect_during(LINK_DOWN, 13, &Network::iwarp(), &[connecting(&HOST_MPI, "")]);
+}
+
+fn connect_during_half_a_minute_of(outage: Outage, network: fn() -> Network, settings: &str) {
+    let jobs = both_series().map(|mpi| connecting(mpi, settings));
+    connect_during(outage, 30, &network(), &jobs);
 }
 
 #[test]
-#[ignore = "waits out half of the default connect_timeout, twice"]
-fn a_link_may_be_down_for_half_a_minute_while_a_pair_connects() {
-    let time = Duration::from_secs(30);
-    let with = |method| both_series().map(|mpi| connecting(mpi, method));
-    let jobs = [with("cpc_include=rdmacm"), with("cpc_include=udcm")].concat();
-    connect_while_the_link_is_down(&Network::roce(), &jobs, time);
-    connect_while_the_link_is_down(&Network::iwarp(), &with(""), time);
+#[ignore = "waits out half of the default connect_timeout"]
+fn a_link_may_be_down_for_half_a_minute_on_iwarp() {
+    connect_during_half_a_minute_of(LINK_DOWN, Network::iwarp, "");
 }
 
-fn without_a_fence(mpi: &bed::OpenMpi, line: &str) -> Cases {
+#[test]
+#[ignore = "waits out half of the default connect_timeout"]
+fn a_link_may_be_down_for_half_a_minute_with_udcm() {
+    connect_during_half_a_minute_of(LINK_DOWN, Network::roce, "cpc_include=udcm");
+}
+
+#[test]
+#[ignore = "waits out half of the default connect_timeout"]
+fn an_address_may_be_gone_for_half_a_minute_with_rdmacm() {
+    connect_during_half_a_minute_of(ADDRESS_GONE, Network::roce, "cpc_include=rdmacm");
+}
+
+fn without_a_fence(mpi: &OpenMpi, line: &str) -> Cases {
     within(90, Cases::under(mpi, line).with(|job| job.mca("async_mpi_finalize", 1)))
 }
 

@@ -5,6 +5,11 @@
 #include <stdio.h>
 #include <sys/wait.h>
 
+static void announce(const char *state) {
+    if (job.rank == 0) puts(state);
+    fflush(stdout);
+}
+
 /* Stops every thread of this process, as a debugger does. A child continues it. */
 static void stop_for(int seconds) {
     pid_t self = getpid(), child = fork();
@@ -23,6 +28,7 @@ static void lag(void) { sleep(1); }
 
 /* As the first large message: the receiver needs a second connection, to read it. */
 CASE(sender_is_stopped) {
+    announce("started");
     MPI_Barrier(WORLD);
     if (job.rank == 0) {
         lag();
@@ -40,6 +46,7 @@ CASE(sender_is_stopped) {
 /* Rank 0 asks for the pair's first connection while rank 1 is stopped, so that the handshake is
  * sure to be unfinished when rank 0 is stopped in its turn. */
 static void stop_in_first_contact(int asking_seconds, int answering_seconds) {
+    announce("started");
     if (job.rank == 1) {
         stop_for(answering_seconds);
         receive_pattern(8, 0, 0, 0);
@@ -76,6 +83,7 @@ static void send_without_waiting(MPI_Comm communicator) {
 /* Rank 1 finalizes at once. These need async_mpi_finalize, which leaves out the fence as MPI
  * Sessions does. */
 CASE_OF_KIND(receiver_computes_past_finalize, ENDS_THE_JOB) {
+    announce("started");
     MPI_Barrier(WORLD);
     if (job.rank == 1) {
         send_without_waiting(WORLD);
@@ -87,6 +95,7 @@ CASE_OF_KIND(receiver_computes_past_finalize, ENDS_THE_JOB) {
 
 /* The launcher must be told to allow an exit without MPI_Finalize. */
 CASE_OF_KIND(receiver_exits_without_receiving, ENDS_THE_JOB) {
+    announce("started");
     MPI_Barrier(WORLD);
     if (job.rank == 1) {
         send_without_waiting(WORLD);
@@ -99,6 +108,7 @@ CASE_OF_KIND(receiver_exits_without_receiving, ENDS_THE_JOB) {
 /* Each rank finalizes with more for the other than the other has room for. */
 CASE_OF_KIND(both_finalize_with_sends_queued, ENDS_THE_JOB) {
     static char outgoing[LAST_BYTES];
+    announce("started");
     MPI_Barrier(WORLD);
     for (int i = 0; i < LAST_MESSAGES; i++) {
         MPI_Request request;
@@ -117,6 +127,7 @@ CASE_OF_KIND(receiver_computes_past_the_session, BEFORE_INIT) {
     MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
     MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
     MPI_Comm_rank(all, &job.rank);
+    announce("started");
     MPI_Barrier(all);
     if (job.rank == 1) send_without_waiting(all);
     if (job.rank == 0) sleep(job.count);
@@ -133,8 +144,7 @@ CASE_OF_KIND(receiver_computes_past_the_session, BEFORE_INIT) {
 
 /* As the first case: the test takes the link down before the release, and up some time after. */
 CASE(connect_when_released) {
-    if (job.rank == 0) puts("holding");
-    fflush(stdout);
+    announce("holding");
     const char *path = getenv("RELEASE_FILE");
     CHECK(path != NULL);
     while (access(path, F_OK) != 0) usleep(50000);

@@ -24,7 +24,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_FAILURES: u32 = 10;
 const MAX_PATIENT_PAUSE: Duration = Duration::from_secs(1);
 
-/// More than rdma_cm allows any request. One that is still open has had a reply that was dropped.
+/// More than rdma_cm allows any request. One that is still open will never end.
 const MAX_RDMACM_WAIT: Duration = Duration::from_secs(20 * 60);
 
 /// How long to leave the field to a peer whose own request has won.
@@ -208,7 +208,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         // On InfiniBand and RoCE, rdma_cm ends a request that nobody receives or listens for, and
         // the peer's kernel asks for more time for one that its process has yet to read.
         let is_timed = route.port.method == Method::Rdmacm && !self.rails[route.rail].is_iwarp;
-        is_timed && has_long_waited && waited < Some(MAX_RDMACM_WAIT)
+        let has_not_failed = dial.last_fault == Fault::Unanswered;
+        is_timed && has_not_failed && has_long_waited && waited < Some(MAX_RDMACM_WAIT)
     }
 
     /// An open lane to the peer on the rail that `role` takes. While there is a dial it is probed.
