@@ -98,6 +98,19 @@ impl Host {
     /// Sends a message from `end` to the other end of its connection.
     pub fn tell(&self, rail: usize, to: Lid, end: End, message: Message) {
         let (from, network) = (self.rail(rail).lid, &mut *self.network.borrow_mut());
+        let is_awaited = match message {
+            Message::Request(_) => false,
+            Message::Accept(_) => {
+                let has_third_step = self.rail(rail).setup.kind == Kind::Roce;
+                network.unconfirmed.extend(has_third_step.then_some(end.0));
+                true
+            }
+            Message::Disconnect => network.unconfirmed.remove(&end.0),
+            Message::Established | Message::Reject(_) | Message::Unreachable => {
+                network.unconfirmed.remove(&end.0);
+                true
+            }
+        };
         if network.has_route(from, to) {
             let at_ns = network.soon(network.weather.handshake_delay_ns);
             let at_ns = network.in_turn(Flow::Notices(from, end.0), at_ns);
@@ -111,7 +124,7 @@ impl Host {
             let notice = Notice::Managed { end, message: Message::Unreachable };
             network.schedule(at_ns, Event::Notice { from: to, to: from, notice });
         }
-        if matches!(message, Message::Accept(_) | Message::Reject(_) | Message::Established) {
+        if is_awaited {
             let notice = Notice::Managed { end: (end.0, !end.1), message: Message::Unreachable };
             network.schedule(at_ns, Event::Notice { from, to, notice });
         }

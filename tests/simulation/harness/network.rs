@@ -105,6 +105,8 @@ pub struct Network {
     pub outage_until_ns: u64,
     /// Queue pairs that receive from a shared queue, and so may make a sender wait.
     pub sharers: FxHashSet<(Lid, QpId)>,
+    /// The rdma_cm connections on RoCE whose passive end waits for the third step.
+    pub unconfirmed: FxHashSet<u64>,
     /// The events that are queued, other than timers.
     pub activity: usize,
     due: BinaryHeap<Reverse<(u64, u64, usize)>>,
@@ -123,6 +125,7 @@ impl Network {
             cut_off: FxHashSet::default(),
             outage_until_ns: 0,
             sharers: FxHashSet::default(),
+            unconfirmed: FxHashSet::default(),
             activity: 0,
             due: BinaryHeap::new(),
             events: Slab::new(),

@@ -190,6 +190,10 @@ impl World {
         assert!(is_expected, "rank {rank} reported {failure:?}\n{}", self.describe());
         assert!(!self.ranks[rank].has_lost(peer), "rank {rank} again reported {failure:?}");
         self.ranks[rank].failures.push(failure.clone());
+        // A sender that has left cannot hear that its messages got no further than the device.
+        if self.ranks[peer].is_closing {
+            self.ledger.excuse((peer, rank));
+        }
         self.ledger.excuse((rank, peer));
     }
 
@@ -398,6 +402,9 @@ impl World {
         let has_missing = self.ledger.missing > 0 || self.ranks[rank].queued > 0;
         for other in (0..self.ranks.len()).take_while(|_| has_missing) {
             self.ledger.excuse((other, rank));
+            if self.ranks[other].has_lost(rank) {
+                self.ledger.excuse((rank, other));
+            }
         }
         self.call(rank, |transport| transport.close());
         self.ranks[rank].host.wake(Actor::Application);
