@@ -82,7 +82,8 @@ fn connect_during(outage: Outage, seconds: u64, network: &Network, jobs: &[Cases
 
 fn connecting(mpi: &OpenMpi, settings: &str) -> Cases {
     let cases = Cases::under(mpi, "connect_when_released").set(settings);
-    within(120, cases.with(|job| job.mca("mpi_yield_when_idle", 1)))
+    // A job is held while the next one is built and started.
+    within(400, cases.with(|job| job.mca("mpi_yield_when_idle", 1)))
 }
 
 /// For longer than the ten attempts that a peer gets if it rejects them.
