@@ -128,7 +128,12 @@ impl Fault {
 
     /// Whether a request met with silence, as it does when the peer's process is stopped.
     pub(super) fn is_silence(&self) -> bool {
-        matches!(self, Self::Unanswered | Self::Event { event: "RDMA_CM_EVENT_UNREACHABLE", .. })
+        match self {
+            Self::Event { event, .. } => *event == "RDMA_CM_EVENT_UNREACHABLE",
+            // An iWARP device that gives up on a request flushes its receives before it says why.
+            Self::Unanswered | Self::Completion(Status::Flushed) => true,
+            _ => false,
+        }
     }
 
     /// What is most likely to cure it.
