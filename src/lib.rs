@@ -2,5 +2,7 @@
 
 mod ompi;
 pub mod protocol;
+pub mod rcache;
 pub mod settings;
+mod thread;
 pub mod verbs;

@@ -1,0 +1,47 @@
+//! The plug-in's own threads.
+
+use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
+use std::{io, ptr};
+
+/// It is not a `std::thread`, which takes the loader's lock to start, and so would hang a library
+/// that uses MPI while it is being loaded. Dropping it waits for the thread to end.
+pub struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// Runs `body` with every signal blocked, so that the program's signals go on reaching its own
+    /// threads. The thread frees nothing until `body` has returned. The name has at most 15 bytes.
+    pub fn spawn<F: FnOnce() + Send + 'static>(name: &CStr, body: F) -> io::Result<Self> {
+        extern "C" fn main<F: FnOnce()>(body: *mut c_void) -> *mut c_void {
+            // SAFETY: `spawn` gave up the box.
+            let mut body = unsafe { Box::from_raw(body.cast::<Option<F>>()) };
+            body.take().into_iter().for_each(|body| body());
+            ptr::null_mut()
+        }
+        let body = Box::into_raw(Box::new(Some(body)));
+        let (mut id, mut all, mut before) = (0, MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: each set is filled in before it is read, and `main` takes this argument.
+        let status = unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+            let status = libc::pthread_create(&mut id, ptr::null(), main::<F>, body.cast());
+            libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+            status
+        };
+        if status != 0 {
+            // SAFETY: no thread has taken the box.
+            drop(unsafe { Box::from_raw(body) });
+            return Err(io::Error::from_raw_os_error(status));
+        }
+        // SAFETY: the thread has not been joined, and the name is a C string.
+        unsafe { libc::pthread_setname_np(id, name.as_ptr()) };
+        Ok(Self(id))
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: the thread was started, and only its owner joins it.
+        unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
+    }
+}
