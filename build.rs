@@ -8,6 +8,7 @@ const SERIES: [&str; 2] = ["4.1.", "5.0."];
 const BTL_HEADER: &str = "opal/mca/btl/btl.h";
 const OPAQUE: &str =
     "opal_(free_list_item|convertor|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
+const GLUE: [&str; 5] = ["glue", "layouts", "memory", "ob1", "windows"];
 const OFFERED: &str = "src/ompi/offered.rs";
 
 /// The options of Open MPI's configure that change a structure, and how `ompi_info` reports each.
@@ -31,6 +32,7 @@ fn build() -> Result<(), String> {
     for path in ["c_glue", "cbindgen.toml", OFFERED] {
         println!("cargo::rerun-if-changed={path}");
     }
+    check_rdma_core()?;
     let version = open_mpi_version()?;
     println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
     let mut flags = vec!["-Ic_glue".into(), format!("-I{}", out.display())];
@@ -44,13 +46,27 @@ fn build() -> Result<(), String> {
     offered.map_err(|error| error.to_string())?.write_to_file(out.join("offered.h"));
     bind(&flags, &out.join("glue.rs"))?;
     let mut glue = cc::Build::new();
-    glue.file("c_glue/glue.c").std("gnu11").flag("-fvisibility=hidden").flags(&flags);
+    glue.files(GLUE.map(|name| format!("c_glue/{name}.c")));
+    glue.std("gnu11").flag("-fvisibility=hidden").flags(&flags);
     glue.try_compile("glue").map_err(|error| error.to_string())?;
 
     // Open MPI's functions are bound on first use, so that the wrong Open MPI can load the plug-in
     // and be told so. It is never unloaded, since threads may hold its destructors.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,lazy,-z,nodelete");
     Ok(())
+}
+
+/// The third number of libibverbs' version is rdma-core's. 36 brought `ibv_query_qp_data_in_order`.
+fn check_rdma_core() -> Result<(), String> {
+    let found =
+        pkg_config::Config::new().cargo_metadata(false).env_metadata(false).probe("libibverbs");
+    let version = found.map_err(|error| error.to_string())?.version;
+    match version.split('.').nth(2).and_then(|release| release.parse::<u32>().ok()) {
+        Some(release @ ..36) => {
+            Err(format!("btl-verbs needs rdma-core 36 or later, and this is rdma-core {release}."))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -132,7 +148,10 @@ fn flags_for_source(source: &Path, version: &str) -> Result<Vec<String>, String>
         println!("cargo::warning=Using the headers of Open MPI {found} for Open MPI {version}.");
     }
     let mut flags = vec![include("c_glue/from_source"), include(source)];
-    flags.extend(["opal/include", "3rd-party/openpmix/include"].map(|it| include(source.join(it))));
+    flags.extend(
+        ["opal/include", "ompi/include", "3rd-party/openpmix/include"]
+            .map(|it| include(source.join(it))),
+    );
     for (part, number) in ["MAJOR", "MINOR", "RELEASE"].iter().zip(&numbers) {
         flags.push(format!("-DOPAL_{part}_VERSION={number}"));
     }
@@ -178,7 +197,7 @@ fn bind(flags: &[String], to: &Path) -> Result<(), String> {
         .allowlist_type("mca_btl_base_(component|module|descriptor)_t")
         .allowlist_type(OPAQUE)
         .allowlist_var("(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|OPAL_(SUCCESS|ERROR|ERR_.*)")
-        .blocklist_type("Glue(Hooks|Name|Process)")
+        .blocklist_type("Glue[A-Z].*")
         .opaque_type(OPAQUE)
         .prepend_enum_name(false)
         .derive_debug(false)

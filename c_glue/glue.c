@@ -1,9 +1,5 @@
-/* An inline function in Open MPI's headers reads this variable; see VARIABLE below. */
-#define opal_uses_threads (*glue_uses_threads)
+#include "symbols.h"
 
-#include "glue.h"
-
-#include <dlfcn.h>
 #include <link.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,9 +8,7 @@
 #include "opal/datatype/opal_convertor.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/btl/base/base.h"
-#include "opal/mca/rcache/base/base.h"
 #include "opal/runtime/opal.h"
-#include "opal/runtime/opal_params.h"
 #include "opal/runtime/opal_progress.h"
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION >= 5
@@ -27,13 +21,9 @@
 #include "opal/mca/pmix/pmix.h"
 #endif
 
-/* The loader binds variables as it loads the plug-in, and fails if one is missing or if the program
- * opened libmpi privately, as Python does. So Open MPI's variables are looked up by name. */
-#define VARIABLE(name) (*(__typeof__(&name)) dlsym(RTLD_DEFAULT, #name))
 #if OPAL_MAJOR_VERSION < 5
 #define opal_pmix VARIABLE(opal_pmix)
 #define opal_value_t_class VARIABLE(opal_value_t_class)
-#define opal_class_init_epoch VARIABLE(opal_class_init_epoch)
 #endif
 #if OPAL_ENABLE_DEBUG
 #define opal_pmix_verbose_output VARIABLE(opal_pmix_verbose_output)
@@ -42,42 +32,45 @@
 #define opal_process_info VARIABLE(opal_process_info)
 
 bool *glue_uses_threads;
-static GlueHooks hooks;
+GlueHooks glue_hooks;
+static void *libmpi = RTLD_DEFAULT;
 static mca_btl_active_message_callback_t *triggers;
 
-static int find_opal(struct dl_phdr_info *library, size_t size, void *path)
+static int match_library(struct dl_phdr_info *library, size_t size, void *name)
 {
     (void) size;
-    if (NULL == strstr(library->dlpi_name, "open-pal.so")) {
+    if (NULL == strstr(library->dlpi_name, *(const char **) name)) {
         return 0;
     }
-    *(const char **) path = library->dlpi_name;
+    *(const char **) name = library->dlpi_name;
     return 1;
+}
+
+static void *open_loaded(const char *name, int flags)
+{
+    return dl_iterate_phdr(match_library, &name) ? dlopen(name, RTLD_LAZY | RTLD_NOLOAD | flags)
+                                                 : RTLD_DEFAULT;
 }
 
 const char *glue_attach(const GlueHooks *offered)
 {
-    const char *opal = NULL;
-    hooks = *offered;
-    if (dl_iterate_phdr(find_opal, &opal)) {
-        dlopen(opal, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
-    }
+    glue_hooks = *offered;
+    open_loaded("open-pal.so", RTLD_GLOBAL);
+    libmpi = open_loaded("/libmpi.so", RTLD_LOCAL);
     glue_uses_threads = dlsym(RTLD_DEFAULT, "opal_uses_threads");
     triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
     return dlsym(RTLD_DEFAULT, "opal_version_string");
 }
 
-static bool has_size(const char *class_name, size_t size)
+void *glue_symbol(const char *name)
 {
-    const opal_class_t *class = dlsym(RTLD_DEFAULT, class_name);
-    return NULL != class && class->cls_sizeof == size;
+    return dlsym(libmpi, name);
 }
 
-bool glue_layouts_match(void)
+size_t glue_class_size(const char *class_name)
 {
-#define MATCHES(type) has_size(#type "_class", sizeof(type))
-    return MATCHES(mca_btl_base_descriptor_t) && MATCHES(mca_rcache_base_registration_t)
-           && MATCHES(opal_proc_t);
+    const opal_class_t *class = glue_symbol(class_name);
+    return NULL == class ? 0 : class->cls_sizeof;
 }
 
 void glue_register_parameter(const mca_base_component_t *component, const char *name,
@@ -144,7 +137,7 @@ char *glue_read_parameter(const char *full_name, const char **origin)
 static int read_counter(const mca_base_pvar_t *variable, void *value, void *object)
 {
     (void) object;
-    *(unsigned long long *) value = hooks.read_counter((size_t) variable->ctx);
+    *(unsigned long long *) value = glue_hooks.read_counter((size_t) variable->ctx);
     return OPAL_SUCCESS;
 }
 
@@ -187,7 +180,26 @@ GlueProcess glue_own_process(void)
     return (GlueProcess){.name = glue_proc_name(opal_proc_local_get()),
                          .host = opal_process_info.nodename,
                          .job_size = job_size(),
+                         .ranks_on_host = opal_process_info.num_local_peers + 1,
                          .is_first_on_host = 0 == opal_process_info.my_local_rank};
+}
+
+static int integer_or(const char *name, int absent)
+{
+    const volatile int *value = glue_symbol(name);
+    return NULL == value ? absent : *value;
+}
+
+GlueRuntime glue_runtime(void)
+{
+    /* The last two values of ompi_mpi_state_t, whose header needs the whole runtime's. */
+    enum { PAST_COMM_SELF_DESTRUCT = 4, FINALIZE_COMPLETED };
+    const int state = integer_or("ompi_mpi_state", 0);
+    const bool *is_fault_tolerant = glue_symbol("ompi_ftmpi_enabled");
+    return (GlueRuntime){
+        .is_fault_tolerant = NULL != is_fault_tolerant && *is_fault_tolerant,
+        .is_finalizing = PAST_COMM_SELF_DESTRUCT == state,
+        .is_finalized = 0 == integer_or("ompi_instance_count", FINALIZE_COMPLETED != state)};
 }
 
 void glue_poll_often(int (*progress)(void))
@@ -223,6 +235,21 @@ GlueName glue_proc_name(const opal_proc_t *proc)
 bool glue_proc_is_like_us(const opal_proc_t *proc)
 {
     return proc->proc_arch == opal_proc_local_get()->proc_arch;
+}
+
+int glue_proc_references(const opal_proc_t *proc)
+{
+    return ((const opal_object_t *) proc)->obj_reference_count;
+}
+
+bool glue_proc_is_active(const opal_proc_t *proc)
+{
+    /* How ompi_proc_t begins. */
+    const struct {
+        opal_proc_t super;
+        volatile bool proc_active;
+    } *whole = (const void *) proc;
+    return whole->proc_active;
 }
 
 opal_proc_t *glue_proc_named(GlueName name)
@@ -291,57 +318,4 @@ bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t 
     triggers[tag].cbfunc(module, tag, &descriptor, triggers[tag].cbdata);
 #endif
     return true;
-}
-
-static int register_entry(void *unused, void *base, size_t count,
-                          mca_rcache_base_registration_t *entry)
-{
-    (void) unused;
-    return hooks.pin(base, count, entry->access_flags, entry + 1);
-}
-
-static int deregister_entry(void *unused, mca_rcache_base_registration_t *entry)
-{
-    (void) unused;
-    hooks.unpin(entry + 1);
-    return OPAL_SUCCESS;
-}
-
-mca_rcache_base_module_t *glue_cache_create(size_t tail_bytes)
-{
-    struct mca_rcache_base_resources_t resources = {
-        .cache_name = "btl.verbs",
-        .sizeof_reg = sizeof(mca_rcache_base_registration_t) + tail_bytes,
-        .register_mem = register_entry,
-        .deregister_mem = deregister_entry};
-    return mca_rcache_base_module_create("grdma", NULL, &resources);
-}
-
-void glue_cache_destroy(mca_rcache_base_module_t *cache)
-{
-    mca_rcache_base_module_destroy(cache);
-}
-
-bool glue_cache_retains(void)
-{
-    return 1 == VARIABLE(opal_leave_pinned);
-}
-
-void *glue_cache_register(mca_rcache_base_module_t *cache, void *base, size_t count, int access,
-                          bool bypass)
-{
-    mca_rcache_base_registration_t *entry;
-    uint32_t flags = bypass ? MCA_RCACHE_FLAGS_CACHE_BYPASS : 0;
-    int status = cache->rcache_register(cache, base, count, flags, access, &entry);
-    return OPAL_SUCCESS == status ? entry + 1 : NULL;
-}
-
-int glue_cache_deregister(mca_rcache_base_module_t *cache, void *tail)
-{
-    return cache->rcache_deregister(cache, (mca_rcache_base_registration_t *) tail - 1);
-}
-
-bool glue_cache_evict(mca_rcache_base_module_t *cache)
-{
-    return cache->rcache_evict(cache);
 }

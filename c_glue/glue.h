@@ -40,9 +40,6 @@ enum {
  * Returns the running version, or NULL if there is none. */
 const char *glue_attach(const GlueHooks *hooks);
 
-/* Whether the running Open MPI's structures have the sizes that these headers give them. */
-bool glue_layouts_match(void);
-
 /* Parameters are safe with any Open MPI too. `storage` holds the default, and outlives the job. */
 void glue_register_parameter(const mca_base_component_t *component, const char *name,
                              const char *help, int level, char **storage);
@@ -61,6 +58,7 @@ void glue_register_counter(const mca_base_component_t *component, const char *na
 int glue_verbosity(void);
 bool glue_has_threads(void);
 GlueProcess glue_own_process(void);
+GlueRuntime glue_runtime(void);
 void glue_poll_often(int (*progress)(void));
 
 int glue_publish(const mca_base_component_t *component, const uint8_t *bytes, size_t count);
@@ -70,6 +68,9 @@ uint8_t *glue_fetch(const mca_base_component_t *component, GlueName name, size_t
 
 GlueName glue_proc_name(const struct opal_proc_t *proc);
 bool glue_proc_is_like_us(const struct opal_proc_t *proc);
+int glue_proc_references(const struct opal_proc_t *proc);
+/* Under ULFM, false once Open MPI has heard of the process's death. */
+bool glue_proc_is_active(const struct opal_proc_t *proc);
 struct opal_proc_t *glue_proc_named(GlueName name);
 /* To be freed. */
 char *glue_proc_host(const struct opal_proc_t *proc);
@@ -85,11 +86,39 @@ bool glue_pack_last(struct opal_convertor_t *convertor, uint8_t *into, size_t co
 bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,
                   uint8_t tag, uint8_t *bytes, size_t count);
 
-/* Each entry of the cache has `tail_bytes` for the hooks, which is all that callers see of it. */
-mca_rcache_base_module_t *glue_cache_create(size_t tail_bytes);
-void glue_cache_destroy(mca_rcache_base_module_t *cache);
-bool glue_cache_retains(void);
-void *glue_cache_register(mca_rcache_base_module_t *cache, void *base, size_t count, int access,
-                          bool bypass);
-int glue_cache_deregister(mca_rcache_base_module_t *cache, void *tail);
-bool glue_cache_evict(mca_rcache_base_module_t *cache);
+/* layouts.c: what the glue assumes of Open MPI's structures. */
+
+/* Whether they have the sizes that these headers give them. Safe with any Open MPI. */
+bool glue_sizes_match(void);
+
+/* Whether glue_pack_last reads a convertor and its datatype as Open MPI does. Needs the runtime. */
+bool glue_convertor_matches(void);
+
+/* ob1.c: ob1's private structures. */
+
+/* Whether glue_receive_room can find a request's convertor. */
+bool glue_requests_match(void);
+
+/* Whether the last argument of a put or get, which is NULL or an object, says that ob1 made it. */
+bool glue_is_ob1_fragment(const void *data);
+
+/* How many bytes the receive buffer has left at a fragment's offset, or -1 if `fragment` is not
+ * ob1's fragment for that address and length. */
+ptrdiff_t glue_receive_room(const void *fragment, const void *local_address, size_t bytes);
+
+/* memory.c: Open MPI's memory hooks, and its accelerators. */
+
+/* False if this Open MPI has no hooks. */
+bool glue_open_memory_hooks(void);
+void glue_close_memory_hooks(void);
+
+bool glue_is_on_accelerator(const void *address);
+bool glue_accelerator_copy(void *to, const void *from, size_t bytes);
+
+/* windows.c: osc/rdma's windows. */
+
+/* Has the hooks hear when a window is freed and, if `watch_calls`, of every call on one. */
+void glue_wrap_windows(bool watch_calls);
+
+/* Gives osc/rdma back the staging buffer at `address`, if there is one, which no window uses. */
+void glue_return_staging_buffer(const void *address);

@@ -1,5 +1,6 @@
 /* Open MPI 5.0 does not install the headers of its thread package, though its other headers include
- * them. These declarations let those compile. The glue calls none and reads no field past a lock. */
+ * them. These declarations let those compile. The glue calls none, and checks a structure's
+ * size before it reads past a lock. */
 
 #pragma once
 

@@ -6,7 +6,9 @@ use std::sync::Mutex;
 
 use super::offered::GlueHooks;
 use super::sys::{self, Module};
-use super::{cache, guard, module, parameters, progress, report, start, stop};
+use super::{
+    cache, fault_tolerance, guard, module, parameters, progress, report, staging, start, stop,
+};
 use crate::settings::{self, Settings};
 
 const BUILT_FOR: &str = env!("OPEN_MPI_VERSION");
@@ -19,8 +21,14 @@ const MARKER: &CStr = match CStr::from_bytes_with_nul(
     Err(_) => panic!("a version has no NUL"),
 };
 
-const HOOKS: GlueHooks =
-    GlueHooks { read_counter: parameters::read_counter, pin: cache::pin, unpin: cache::unpin };
+const HOOKS: GlueHooks = GlueHooks {
+    read_counter: parameters::read_counter,
+    release_memory: cache::release_memory,
+    enter_window: fault_tolerance::enter_window,
+    leave_window: fault_tolerance::leave_window,
+    before_free: staging::before_free,
+    after_free: staging::after_free,
+};
 
 const fn name<const N: usize>(text: &str) -> [c_char; N] {
     let (mut name, mut index) = ([0; N], 0);
@@ -71,16 +79,18 @@ pub fn identity() -> *const sys::mca_base_component_t {
 }
 
 /// Open MPI checks nothing that tells its series apart, and a wrong build would corrupt memory.
-fn check_build() -> Result<(), String> {
-    // SAFETY: these two work with any Open MPI, and the version is static text.
-    let (running, layouts_match) =
-        unsafe { (sys::copy_text(sys::glue_attach(&HOOKS)), sys::glue_layouts_match()) };
+fn check_build(has_runtime: bool) -> Result<(), String> {
+    // SAFETY: this works with any Open MPI, and the version is static text.
+    let running = unsafe { sys::copy_text(sys::glue_attach(&HOOKS)) };
     let running = running.unwrap_or_else(|| "of an unknown version".into());
     let is_same_series = running.split('.').take(2).eq(BUILT_FOR.split('.').take(2));
-    let difference = match (is_same_series, layouts_match) {
-        (true, true) => return Ok(()),
-        (true, false) => ", configured differently",
-        (false, _) => "",
+    // SAFETY: sizes can be asked of any Open MPI, and a convertor is made only if they match.
+    let layouts_match =
+        || unsafe { sys::glue_sizes_match() && (!has_runtime || sys::glue_convertor_matches()) };
+    let difference = match is_same_series {
+        true if layouts_match() => return Ok(()),
+        true => ", configured differently",
+        false => "",
     };
     Err(format!(
         "this is {}, but the job runs Open MPI {running}{difference}. \
@@ -89,12 +99,22 @@ fn check_build() -> Result<(), String> {
     ))
 }
 
+/// Says why not, and ends a job that requires RDMA.
+fn is_right_build(has_runtime: bool, is_required: bool) -> bool {
+    match check_build(has_runtime) {
+        Ok(()) => return true,
+        Err(refusal) if is_required => report::die(&refusal),
+        Err(refusal) => report::error(&refusal),
+    }
+    false
+}
+
 /// `ompi_info` calls this too, with no runtime, so it touches no device.
 extern "C" fn register() -> c_int {
     guard(|| {
-        let is_right_build = check_build().is_ok();
+        let has_counters = check_build(false).is_ok();
         parameters::register();
-        if is_right_build {
+        if has_counters {
             parameters::register_counters();
         }
         sys::OPAL_SUCCESS
@@ -104,11 +124,7 @@ extern "C" fn register() -> c_int {
 extern "C" fn open() -> c_int {
     guard(|| {
         let settings = parameters::resolve();
-        if let Err(refusal) = check_build() {
-            if settings.is_ok_and(|settings| settings.require) {
-                report::die(&refusal);
-            }
-            report::error(&refusal);
+        if !is_right_build(false, settings.as_ref().is_ok_and(|settings| settings.require)) {
             return sys::OPAL_ERR_NOT_AVAILABLE;
         }
         *SETTINGS.lock().expect("not poisoned") = Some(settings);
@@ -124,7 +140,7 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
             SETTINGS.lock().expect("not poisoned").take().unwrap_or_else(parameters::resolve);
         // Open MPI would swallow an error and run the job on TCP.
         let settings = settings.unwrap_or_else(|error| report::die(&error.to_string()));
-        let is_started = start::start(settings);
+        let is_started = is_right_build(true, settings.require) && start::start(settings);
         // SAFETY: `count` is the caller's variable, and Open MPI frees the array.
         unsafe {
             count.write(is_started.into());

@@ -9,16 +9,28 @@ use std::ptr::NonNull;
 use static_assertions::const_assert_eq;
 
 use super::sys::{self, RawDescriptor};
+use crate::protocol::config::MESSAGE_BYTES_RANGE;
 use crate::protocol::{PeerId, Staged};
 use crate::verbs::Verbs;
 
-const MIN_CAPACITY_BYTES: usize = 128;
+/// Room for ob1's header, so that a message of a round size does not spill into the next class.
+const HEADER_BYTES: usize = 128;
+
+/// Each doubling of the size has this many classes, so a descriptor wastes at most a fifth.
+const CLASSES_PER_DOUBLING: usize = 4;
+const FIRST_STEP_BYTES: usize = 64;
+const CLASSES: usize = class_of(*MESSAGE_BYTES_RANGE.end()).0 + 1;
+
+/// Spare descriptors past this go back to the allocator.
+const MAX_SPARE_BYTES: usize = 2 << 20;
 
 #[repr(C)]
 struct Inner {
     base: RawDescriptor,
     segment: sys::mca_btl_base_segment_t,
     peer: PeerId,
+    tag: u8,
+    class: u8,
     staged: Option<Staged<Verbs>>,
     /// Words, so that the headers which ob1 writes here are aligned.
     memory: NonNull<[u64]>,
@@ -33,12 +45,20 @@ unsafe impl Send for Descriptor {}
 
 impl Descriptor {
     #[cold]
-    fn new(capacity_bytes: usize) -> Self {
+    fn new(class: usize, capacity_bytes: usize) -> Self {
         let memory = NonNull::from(Box::leak(vec![0; capacity_bytes / 8].into_boxed_slice()));
         // SAFETY: these are C structures of numbers, pointers and optional functions. Open MPI never
         // uses a descriptor as an object, so its head can stay zero.
         let (base, segment) = unsafe { std::mem::zeroed() };
-        let inner = Inner { base, segment, peer: PeerId(0), staged: None, memory };
+        let inner = Inner {
+            base,
+            segment,
+            peer: PeerId(0),
+            tag: 0,
+            class: class as u8,
+            staged: None,
+            memory,
+        };
         Self(NonNull::from(Box::leak(Box::new(inner))))
     }
 
@@ -89,9 +109,19 @@ impl Descriptor {
         self.inner().peer
     }
 
+    /// The tag that it was last sent with.
+    pub fn tag(&self) -> u8 {
+        self.inner().tag
+    }
+
     #[inline]
-    pub fn set_peer(&mut self, peer: PeerId) {
-        self.inner_mut().peer = peer;
+    pub fn set_destination(&mut self, peer: PeerId, tag: u8) {
+        (self.inner_mut().peer, self.inner_mut().tag) = (peer, tag);
+    }
+
+    #[inline]
+    fn heap_bytes(&self) -> usize {
+        size_of::<Inner>() + self.inner().memory.len() * 8
     }
 
     /// The caller may have shortened the message, so this is read when it is sent.
@@ -149,16 +179,37 @@ impl Drop for Descriptor {
     }
 }
 
-/// Spare descriptors, by the base-2 logarithm of their capacity.
-#[derive(Default)]
-pub struct FreeLists([Vec<Descriptor>; 32]);
+/// The class of descriptors that hold `bytes`, and their capacity.
+#[inline(always)]
+const fn class_of(bytes: usize) -> (usize, usize) {
+    if bytes <= HEADER_BYTES {
+        return (0, HEADER_BYTES);
+    }
+    let last = bytes - HEADER_BYTES - 1;
+    let doublings = ((last / (CLASSES_PER_DOUBLING * FIRST_STEP_BYTES)) | 1).ilog2() as usize;
+    let step_bytes = FIRST_STEP_BYTES << doublings;
+    let steps = last / step_bytes + 1;
+    (doublings * CLASSES_PER_DOUBLING + steps, HEADER_BYTES + steps * step_bytes)
+}
+
+/// Spare descriptors, by class.
+pub struct FreeLists {
+    lists: [Vec<Descriptor>; CLASSES],
+    bytes: usize,
+}
+
+impl Default for FreeLists {
+    fn default() -> Self {
+        Self { lists: [const { Vec::new() }; CLASSES], bytes: 0 }
+    }
+}
 
 impl FreeLists {
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, flags: u32, staged: Option<Staged<Verbs>>) -> Descriptor {
-        let capacity_bytes = bytes.max(MIN_CAPACITY_BYTES).next_power_of_two();
-        let spare = self.0[capacity_bytes.trailing_zeros() as usize].pop();
-        let mut descriptor = spare.unwrap_or_else(|| Descriptor::new(capacity_bytes));
+        let (class, capacity_bytes) = class_of(bytes);
+        let spare = self.lists[class].pop().inspect(|spare| self.bytes -= spare.heap_bytes());
+        let mut descriptor = spare.unwrap_or_else(|| Descriptor::new(class, capacity_bytes));
         let raw = descriptor.0.as_ptr();
         let inner = descriptor.inner_mut();
         inner.segment.seg_len = bytes as u64;
@@ -178,7 +229,29 @@ impl FreeLists {
     /// Takes a descriptor that has no registered buffer.
     #[inline]
     pub fn give(&mut self, descriptor: Descriptor) {
-        let capacity_bytes = descriptor.inner().memory.len() * 8;
-        self.0[capacity_bytes.trailing_zeros() as usize].push(descriptor);
+        if self.bytes < MAX_SPARE_BYTES {
+            self.bytes += descriptor.heap_bytes();
+            self.lists[usize::from(descriptor.inner().class)].push(descriptor);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_has_one_capacity_that_holds_its_messages_with_little_to_spare() {
+        let mut previous = class_of(0);
+        for bytes in 1..=*MESSAGE_BYTES_RANGE.end() {
+            let (class, capacity_bytes) = class_of(bytes);
+            assert!(
+                (bytes..=bytes + bytes / 4 + HEADER_BYTES).contains(&capacity_bytes),
+                "{bytes}"
+            );
+            assert_eq!(class, previous.0 + usize::from(capacity_bytes != previous.1), "{bytes}");
+            previous = (class, capacity_bytes);
+        }
+        assert_eq!(class_of((16 << 10) + 14).1, (16 << 10) + HEADER_BYTES);
     }
 }

@@ -1,34 +1,31 @@
 //! The helper thread. It sleeps on the device's events and the transport's timers, and never calls
 //! into Open MPI.
 
-use std::ffi::c_void;
 use std::hint::black_box;
-use std::mem::MaybeUninit;
+use std::io;
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
-use std::{io, ptr};
 
 use super::state::{self, State};
-use super::{guard, report, stop};
+use super::{cache, guard, report, stop};
+use crate::rcache::Cache;
+use crate::thread::Thread;
 use crate::verbs::Waiter;
 
-static HELPER: Mutex<Option<(libc::pthread_t, Waiter)>> = Mutex::new(None);
+static HELPER: Mutex<Option<(Thread, Waiter)>> = Mutex::new(None);
 
 /// A thread's first allocation maps memory, and a component that starts after this one, such as
 /// UCX, may rewrite the code of `mmap` and `munmap` under it. So init waits for that allocation.
 static STARTED: Barrier = Barrier::new(2);
 
-/// The thread runs for as long as the state exists. It is not a `std::thread`, which takes the
-/// loader's lock to start, and so would hang a library that uses MPI while it is being loaded.
+/// The thread runs for as long as the state exists.
 pub fn start(waiter: Waiter) -> io::Result<()> {
-    let mut thread = 0;
-    // SAFETY: `thread` is writable, and `main` does not use its argument.
-    let status = without_signals(|| unsafe {
-        libc::pthread_create(&mut thread, ptr::null(), main, ptr::null_mut())
-    });
-    if status != 0 {
-        return Err(io::Error::from_raw_os_error(status));
-    }
+    let own_waiter = waiter.clone();
+    let thread = Thread::spawn(c"btl_verbs", move || {
+        black_box(Box::new(0));
+        STARTED.wait();
+        guard(|| run(&own_waiter));
+    })?;
     *HELPER.lock().expect("not poisoned") = Some((thread, waiter));
     STARTED.wait();
     Ok(())
@@ -39,33 +36,7 @@ pub fn join() {
     let helper = HELPER.lock().expect("not poisoned").take();
     if let Some((thread, waiter)) = helper {
         waiter.wake();
-        // SAFETY: the thread was started, and only one caller can have taken it.
-        unsafe { libc::pthread_join(thread, ptr::null_mut()) };
-    }
-}
-
-extern "C" fn main(_: *mut c_void) -> *mut c_void {
-    guard(|| {
-        // SAFETY: the name is a literal, within the limit of 15 bytes.
-        unsafe { libc::pthread_setname_np(libc::pthread_self(), c"btl_verbs".as_ptr()) };
-        black_box(Box::new(0));
-        let waiter = state::lock().transport.fabric().waiter();
-        STARTED.wait();
-        run(&waiter);
-    });
-    ptr::null_mut()
-}
-
-/// A new thread inherits the mask, so the program's signals go on reaching its own threads.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled in before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned
+        drop(thread);
     }
 }
 
@@ -83,6 +54,7 @@ fn run(waiter: &Waiter) {
         let losses = state.transport.take_losses();
         drop(slot);
         stop::warn_of(&losses);
+        cache::with(Cache::apply_changes);
         if let Some((period, lines)) = watch.report.take() {
             report::stall(period, &lines);
         }

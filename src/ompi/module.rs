@@ -4,7 +4,10 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use super::sys::{self, Module};
-use super::{cache, component, guard, one_sided, procs, progress, send, state, stop};
+use super::{
+    component, fault_tolerance, guard, handle, one_sided, procs, progress, send, state, stop,
+    truncation,
+};
 use crate::protocol::budget::Plan;
 use crate::settings::ModuleSettings;
 
@@ -14,16 +17,13 @@ struct Padded(Module, [usize; 8]);
 
 static mut MODULE: MaybeUninit<Padded> = MaybeUninit::zeroed();
 
-/// Where ob1 starts to pipeline, when registrations are not worth keeping.
-const PIPELINE_MARGIN_BYTES: usize = 256 << 10;
-
 #[inline]
 pub fn pointer() -> *mut Module {
     (&raw mut MODULE).cast()
 }
 
 /// Fills the module in, before Open MPI is given it.
-pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32, has_cache: bool) {
+pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32) {
     // SAFETY: a C structure of numbers, pointers and optional functions.
     let mut module: Module = unsafe { std::mem::zeroed() };
     module.btl_component = component::pointer();
@@ -45,22 +45,19 @@ pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32, has_
     module.btl_sendi = Some(send::sendi);
     module.btl_dump = Some(dump);
     describe_limits(&mut module, settings, plan);
-    if has_cache {
-        describe_one_sided(&mut module, settings, plan);
-    }
+    describe_one_sided(&mut module, settings, plan);
     // SAFETY: Open MPI has no module of ours at this point, and nothing else touches it.
     unsafe { pointer().write(module) };
 }
 
 fn describe_limits(module: &mut Module, settings: &ModuleSettings, plan: &Plan) {
     module.btl_rdma_pipeline_send_length = settings.rdma_pipeline_send_length;
-    module.btl_rdma_pipeline_frag_size = settings.rdma_pipeline_frag_size;
-    // ob1's put pipeline waits for ever on a registration that fails, so it is used only where none
-    // is kept and none should fail.
-    let suits_pipeline = !cache::retains() && plan.config.memlock_bytes.is_none();
-    let least = settings.eager_limit + settings.rdma_pipeline_send_length;
-    module.btl_min_rdma_pipeline_size = (settings.min_rdma_pipeline_size)
-        .unwrap_or(if suits_pipeline { least.max(PIPELINE_MARGIN_BYTES) } else { usize::MAX });
+    // With puts alone, ob1 never finishes a truncated receive that takes several. 0 is no limit.
+    module.btl_rdma_pipeline_frag_size =
+        if settings.get { settings.rdma_pipeline_frag_size } else { 0 };
+    // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
+    let least_bytes = settings.min_rdma_pipeline_size.filter(|_| truncation::can_be_seen());
+    module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
     // The transport splits transfers itself. But osc/rdma registers its local buffer a limit at a
     // time, and retries for ever, so each piece must fit in locked memory.
     let limit = plan.cache_limit_bytes.map_or(usize::MAX, |bytes| (bytes / 8).max(4096));
@@ -72,11 +69,11 @@ fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Pla
     // if that fails. So under a memlock limit it had better copy.
     if settings.put && (settings.get || plan.config.memlock_bytes.is_none()) {
         module.btl_flags |= sys::MCA_BTL_FLAGS_PUT | sys::GLUE_FLAG_REMOTE_COMPLETION;
-        module.btl_put = Some(one_sided::put_or_get::<true>);
+        module.btl_put = Some(one_sided::put);
     }
     if settings.get {
         module.btl_flags |= sys::MCA_BTL_FLAGS_GET;
-        module.btl_get = Some(one_sided::put_or_get::<false>);
+        module.btl_get = Some(one_sided::get);
     }
     // Atomics are never claimed to be coherent with the CPU's, so a window's owner uses ours too.
     if settings.atomics {
@@ -88,9 +85,9 @@ fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Pla
         module.btl_atomic_cswap = Some(one_sided::compare_and_swap);
     }
     if settings.put || settings.get || settings.atomics {
-        module.btl_registration_handle_size = cache::PUBLIC_BYTES;
-        module.btl_register_mem = Some(cache::register_mem);
-        module.btl_deregister_mem = Some(cache::deregister_mem);
+        module.btl_registration_handle_size = size_of::<handle::Public>();
+        module.btl_register_mem = Some(handle::register_mem);
+        module.btl_deregister_mem = Some(handle::deregister_mem);
     }
 }
 
@@ -103,6 +100,8 @@ extern "C" fn register_error(
     // after its first add_procs, which would undo this.
     // SAFETY: the function is the component's own, which Open MPI unregisters.
     unsafe { sys::glue_poll_often(Some(progress::progress)) };
+    // SAFETY: every framework is open by now, and the program has no window yet.
+    unsafe { sys::glue_wrap_windows(fault_tolerance::is_on()) };
     sys::OPAL_SUCCESS
 }
 

@@ -7,15 +7,15 @@ use std::ffi::{c_char, c_int, c_void};
 pub struct GlueHooks {
     /// Reads a counter by its index.
     pub read_counter: extern "C" fn(index: usize) -> u64,
-    /// Registers a range for the cache, and fills in the entry's tail.
-    pub pin: unsafe extern "C" fn(
-        base: *mut c_void,
-        bytes: usize,
-        access: c_int,
-        tail: *mut c_void,
-    ) -> c_int,
-    /// Undoes a `pin` that succeeded.
-    pub unpin: unsafe extern "C" fn(tail: *mut c_void),
+    /// Open MPI's memory hooks have seen a range released. Runs inside `free`.
+    pub release_memory: extern "C" fn(base: *mut c_void, bytes: usize),
+    /// A call on a window begins. The result is for `leave_window`.
+    pub enter_window: extern "C" fn(target: GlueTarget) -> GlueTarget,
+    /// The call has returned `status`. The result takes its place.
+    pub leave_window: extern "C" fn(outer: GlueTarget, status: c_int) -> c_int,
+    /// `MPI_Win_free` is about to free a window, and has freed it.
+    pub before_free: extern "C" fn(),
+    pub after_free: extern "C" fn(window: usize),
 }
 
 #[repr(C)]
@@ -30,5 +30,26 @@ pub struct GlueProcess {
     pub name: GlueName,
     pub host: *const c_char,
     pub job_size: u32,
+    pub ranks_on_host: u32,
     pub is_first_on_host: bool,
+}
+
+#[repr(C)]
+pub struct GlueRuntime {
+    /// Whether the job runs under ULFM.
+    pub is_fault_tolerant: bool,
+    /// Whether `MPI_Finalize` is past the point at which the program can communicate.
+    pub is_finalizing: bool,
+    /// Whether the world and every MPI Session are finalized.
+    pub is_finalized: bool,
+}
+
+/// What a call on a window is about.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct GlueTarget {
+    /// The window's address, or 0 outside any such call.
+    pub window: usize,
+    /// Negative for a call that names no one rank.
+    pub rank: c_int,
 }

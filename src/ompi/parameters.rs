@@ -77,6 +77,12 @@ fn read(full_name: &str) -> Option<(String, Option<String>)> {
     }
 }
 
+/// What the user has set `mpi_leave_pinned` to, unless it is left to the network.
+pub fn leave_pinned() -> Option<bool> {
+    let (value, origin) = read("mpi_leave_pinned")?;
+    origin.and(value.parse::<i32>().ok()).filter(|&value| value >= 0).map(|value| value > 0)
+}
+
 fn borrow_openib_name(name: &str) {
     let value = Box::<AtomicPtr<c_char>>::default();
     // SAFETY: Open MPI copies the name, and the value's place is kept until the name is withdrawn.

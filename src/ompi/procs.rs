@@ -46,6 +46,16 @@ pub fn host_of(name: Name) -> String {
     host.flatten().unwrap_or_else(|| "an unknown host".into())
 }
 
+/// Whether a process is of another job, and no group or communicator here has it any more.
+/// `MPI_Comm_disconnect` tells a BTL nothing, but leaves only the references of the process list
+/// and, if it has added the process, r2.
+pub fn is_disconnected(name: Name, peer: PeerId) -> bool {
+    let (proc, is_added) = (find(name), state::lock().added.contains(&peer));
+    name.job != report::own_process().name.job
+        // SAFETY: Open MPI keeps the record.
+        && (proc.is_null() || unsafe { sys::glue_proc_references(proc) } <= 1 + c_int::from(is_added))
+}
+
 /// Open MPI would take an error here as a reason to use TCP in silence. So a peer that is out of
 /// reach is left to other transports, and one that is set up wrongly ends the job.
 fn add(name: Name, is_like_us: bool) -> Option<PeerId> {
@@ -53,7 +63,13 @@ fn add(name: Name, is_like_us: bool) -> Option<PeerId> {
     let mut state = state::lock();
     let added = card.clone().and_then(|card| state.transport.add_peer(name, &card));
     let fault = match added {
-        Ok(peer) => return Some(peer),
+        Ok(peer) => {
+            assert!((peer.0 as usize) < sys::MAX_PEERS, "too many peers");
+            if name.job != report::own_process().name.job {
+                state.added.insert(peer);
+            }
+            return Some(peer);
+        }
         Err(fault) => fault,
     };
     let (ours, is_required) = (state.transport.card().clone(), state.settings.require);

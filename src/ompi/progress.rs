@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::descriptor::Descriptor;
 use super::state::{self, OpenMpi};
 use super::sys::{self, endpoint_of};
-use super::{cache, guard, module, procs, report};
+use super::{cache, fault_tolerance, guard, module, procs, report};
 use crate::protocol::fault::{Failure, WireError};
 use crate::protocol::{Arrival, Batch, Outcome};
 use crate::verbs::Verbs;
@@ -71,6 +71,7 @@ fn status_of(outcome: Outcome) -> c_int {
 fn report_sent(sent: &mut Vec<(Descriptor, Outcome)>) {
     let call_back = |descriptor: &Descriptor, outcome| {
         let (callback, endpoint) = (descriptor.callback(), endpoint_of(descriptor.peer()));
+        let callback = callback.filter(|_| !fault_tolerance::is_cancelled(descriptor, outcome));
         let (raw, status) = (descriptor.as_raw(), status_of(outcome));
         move || {
             // SAFETY: the function came with the descriptor.
@@ -95,6 +96,12 @@ fn report_sent(sent: &mut Vec<(Descriptor, Outcome)>) {
 /// Open MPI aborts the job here, unless it is fault tolerant, when the peer's work then fails.
 #[cold]
 fn report_failure(failure: &Failure) {
+    // Neither kind of peer owes this process anything, and either may leave without a goodbye.
+    if !failure.had_work
+        && (sys::runtime().is_finalizing || procs::is_disconnected(failure.peer, failure.id))
+    {
+        return state::lock().transport.release_peer(failure.id);
+    }
     let state = state::lock();
     let (ours, on_error) = (state.transport.card().clone(), state.on_error);
     drop(state);

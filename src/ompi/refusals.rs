@@ -1,38 +1,22 @@
 //! What must follow a refused registration, lest Open MPI wait for ever.
 //!
-//! The rights that are asked for say who is asking. Each caller makes its calls in a row, on one
-//! thread.
+//! Each caller makes its calls in a row, on one thread.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::sys;
-
-/// ob1 asks for these, and only these, for the buffer into which it gets a message.
-const RECEIVING: u32 = sys::MCA_RCACHE_ACCESS_LOCAL_WRITE | sys::MCA_RCACHE_ACCESS_REMOTE_WRITE;
+use super::handle::Purpose;
 
 /// So many refusals in a row are Open MPI's own loop, and not a program that tries smaller windows.
 const MAX_REFUSALS: u32 = 100;
 /// Enough for another thread to give back the memory of transfers that have finished.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     pub address: usize,
     pub bytes: usize,
-    pub access: u32,
-}
-
-impl Request {
-    /// osc/rdma fails a get outright when its local buffer is refused.
-    pub fn must_wait(self) -> bool {
-        self.access == sys::MCA_RCACHE_ACCESS_LOCAL_WRITE
-    }
-}
-
-/// Whether these are the rights of the local buffer of a put or get, for which osc/rdma cannot copy.
-pub fn is_local(access: u32) -> bool {
-    access & !sys::MCA_RCACHE_ACCESS_LOCAL_WRITE == 0
+    pub purpose: Purpose,
 }
 
 thread_local! {
@@ -46,7 +30,7 @@ thread_local! {
 /// never completes if some pieces are then read and others copied, so all must be refused.
 pub fn is_piece_of_refused_receive(request: Request) -> bool {
     let Some(rest) = REFUSED.get() else { return false };
-    let is_piece = (request.access, rest.access) == (RECEIVING, RECEIVING)
+    let is_piece = (request.purpose, rest.purpose) == (Purpose::Receive, Purpose::Receive)
         && request.address == rest.address
         && request.bytes <= rest.bytes;
     if is_piece {
@@ -61,11 +45,11 @@ pub fn note_grant() {
     RUN.set(None);
 }
 
-/// Says whether the caller is stuck. osc/rdma asks for a local buffer, or for its own staging area,
-/// until it is granted, which is never if no transfer holds memory that could come free.
+/// Says whether the caller is stuck. One that cannot copy asks until it is granted, which is never
+/// if no transfer holds memory that could come free.
 pub fn note_refusal(request: Request, is_memory_coming: impl FnOnce() -> bool) -> bool {
     REFUSED.set(Some(request));
-    let insists = is_local(request.access) || request.access == sys::MCA_RCACHE_ACCESS_ANY;
+    let insists = !matches!(request.purpose, Purpose::Send | Purpose::Receive);
     let longer = || RUN.get().map_or((Instant::now(), 1), |(since, count)| (since, count + 1));
     RUN.set((insists && !is_memory_coming()).then(longer));
     RUN.get().is_some_and(|(since, count)| count > MAX_REFUSALS && since.elapsed() > PATIENCE)

@@ -2,17 +2,20 @@
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use super::state::OpenMpi;
-use super::{procs, sys};
+use super::{cache, procs, sys};
 use crate::protocol::Transport;
 use crate::protocol::card::{Card, Name, Port};
 use crate::protocol::counters::{COUNTERS, Counters};
 use crate::protocol::fabric::Fabric;
-use crate::protocol::fault::{Failure, Fault};
-use crate::verbs::Verbs;
+use crate::protocol::fault::{DeviceError, Failure, Fault};
+use crate::rcache::Refusal;
+use crate::verbs::{Verbs, memlock_limit_bytes};
 
 /// A copy of what Open MPI knows, which the helper thread and finalize can use.
 #[derive(Clone, Default)]
@@ -20,13 +23,22 @@ pub struct Process {
     pub name: Name,
     pub host: String,
     pub job_size: usize,
+    pub ranks_on_host: usize,
     is_first_on_host: bool,
     is_verbose: bool,
 }
 
 static OWN: Mutex<Option<Process>> = Mutex::new(None);
 
+/// Apart from `OWN`, whose lock a child may have inherited while it was held.
+static PID: AtomicU32 = AtomicU32::new(0);
+
+pub fn is_forked_child() -> bool {
+    std::process::id() != PID.load(Relaxed)
+}
+
 pub fn identify() {
+    PID.store(std::process::id(), Relaxed);
     // SAFETY: the runtime is up during init, and the host's name is its text.
     let process = unsafe {
         let own = sys::glue_own_process();
@@ -34,6 +46,7 @@ pub fn identify() {
             name: own.name.into(),
             host: sys::copy_text(own.host).unwrap_or_default(),
             job_size: own.job_size as usize,
+            ranks_on_host: own.ranks_on_host as usize,
             is_first_on_host: own.is_first_on_host,
             is_verbose: sys::glue_verbosity() > 0,
         }
@@ -41,7 +54,7 @@ pub fn identify() {
     *OWN.lock().unwrap_or_else(PoisonError::into_inner) = Some(process);
 }
 
-/// Nothing could free the copy once Open MPI has unloaded the plug-in.
+/// So that a leak checker finds nothing of ours.
 pub fn forget_identity() {
     *OWN.lock().unwrap_or_else(PoisonError::into_inner) = None;
 }
@@ -88,7 +101,7 @@ pub fn die(text: &str) -> ! {
 }
 
 /// Ends the process, and so the job. Exit handlers are skipped, since they may call MPI.
-fn exit() -> ! {
+pub fn exit() -> ! {
     unsafe extern "C" {
         static stdout: *mut libc::FILE;
     }
@@ -139,37 +152,27 @@ pub fn failure(failure: &Failure, ours: &Card) -> String {
     )
 }
 
-/// A shortage of locked memory is explained once, however many refusals it causes.
-static SHORTAGE: Once = Once::new();
+/// A refused registration is explained once, however many more it leads to.
+static REFUSAL: Once = Once::new();
 
-/// osc/rdma fails the window without saying why.
-pub fn window_refused(bytes: usize, cached_bytes: usize, limit_bytes: Option<usize>) {
-    SHORTAGE.call_once(|| {
-        error(&format!(
-            "{} cannot register {bytes} bytes for a window, with {cached_bytes} in use by other \
-             transfers. {}",
-            who(own_process().name),
-            memlock_advice(limit_bytes),
-        ));
+/// For memory that Open MPI cannot do without. It would fail or wait without saying why.
+pub fn cannot_register(bytes: usize, what: &str, refusal: Refusal, charged_bytes: usize) {
+    let advice = match (refusal, memlock_limit_bytes()) {
+        (Refusal::Device(DeviceError { errno: libc::EFAULT | libc::EOPNOTSUPP, .. }), _) => {
+            "Such memory cannot be pinned. If it is GPU memory, or a mapping of a device or of a \
+             file on disk, copy it to ordinary memory first."
+                .into()
+        }
+        (_, Some(limit_bytes)) => format!(
+            "Transfers hold {charged_bytes} bytes, and windows may hold more. The locked-memory \
+             limit is {limit_bytes} bytes; `ulimit -l` raises it."
+        ),
+        (_, None) => "Locked memory is not limited.".into(),
+    };
+    let us = who(own_process().name);
+    REFUSAL.call_once(|| {
+        error(&format!("{us} cannot register {bytes} bytes for {what}: {refusal}. {advice}"));
     });
-}
-
-pub fn transfer_refused(bytes: usize, limit_bytes: Option<usize>) -> ! {
-    SHORTAGE.call_once(|| {
-        error(&format!(
-            "{} cannot register {bytes} bytes for a put or get: its windows may have left too \
-             little locked memory, or the buffer is of a kind that cannot be pinned. {}",
-            who(own_process().name),
-            memlock_advice(limit_bytes),
-        ));
-    });
-    exit()
-}
-
-fn memlock_advice(limit_bytes: Option<usize>) -> String {
-    limit_bytes.map_or("Locked memory is not limited.".into(), |bytes| {
-        format!("The locked-memory limit is {bytes} bytes; `ulimit -l` raises it.")
-    })
 }
 
 pub fn stall(period: Duration, state: &[String]) {
@@ -180,13 +183,14 @@ pub fn stall(period: Duration, state: &[String]) {
 pub fn summary(transport: &Transport<Verbs, OpenMpi>, counters: &Counters) {
     let own = own_process();
     let prefix = format!("rank={} host={}", own.name.rank, own.host);
+    let cache = cache::describe();
     let ports = transport.fabric().rails().iter().enumerate().map(|(rail, capabilities)| {
         let Port { number, gid, mtu_bytes, method, .. } = capabilities.port;
         let device = capabilities.name.rsplit_once(':').map_or("", |(device, _)| device);
         let (gid, bytes) = (Ipv6Addr::from(gid), transport.transferred_bytes(rail));
         format!(
             "{prefix} device={device} port={number} gid={gid} mtu={mtu_bytes} method={method} \
-             rdma_bytes={bytes}"
+             rdma_bytes={bytes} registration_cache={cache}"
         )
     });
     let counts = COUNTERS.iter().map(|it| format!(" {}={}", it.name, (it.read)(counters)));

@@ -6,7 +6,7 @@ use std::ptr;
 use super::descriptor::Descriptor;
 use super::state::{self, Locked, State};
 use super::sys::{self, Endpoint, Module, RawDescriptor, peer_of};
-use super::{guard, module};
+use super::{guard, module, truncation};
 use crate::protocol::PeerId;
 use crate::protocol::frame::OWN_TAG;
 
@@ -144,7 +144,10 @@ pub unsafe extern "C" fn send(
         let peer = peer_of(endpoint);
         // SAFETY: the descriptor is one of ours, which Open MPI leaves alone until the callback.
         let mut descriptor = unsafe { Descriptor::from_raw(raw) };
-        descriptor.set_peer(peer);
+        descriptor.set_destination(peer, tag);
+        if tag == truncation::PUT_TAG {
+            truncation::limit_put(&mut descriptor);
+        }
         let mut state = state::lock();
         if descriptor.is_staged() {
             return send_apart(state, peer, tag, descriptor);

@@ -1,10 +1,15 @@
 //! Starting the transport, or saying why not.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Once;
+
+use rustc_hash::FxHashSet;
 
 use super::descriptor::FreeLists;
 use super::state::{self, State};
-use super::{cache, helper, module, parameters, procs, report};
+use super::{
+    cache, fault_tolerance, guard, helper, module, parameters, procs, report, stop, sys, truncation,
+};
 use crate::protocol::Transport;
 use crate::settings::{self, Settings};
 use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
@@ -36,9 +41,10 @@ pub fn start(mut settings: Settings) -> bool {
         let queues = settings::receive_queues_text(&plan.config.queues);
         format!("receive queues as fitted to the device and the memlock limit: {queues}")
     });
-    let has_cache = cache::create(registrar, plan.cache_limit_bytes);
-    report::verbose(|| format!("registrations are cached: {}", has_cache && cache::retains()));
-    module::describe(&settings.module, plan, link_megabits, has_cache);
+    cache::create(registrar, plan.cache_limit_bytes, waiter.clone());
+    truncation::check_layout();
+    fault_tolerance::notice();
+    module::describe(&settings.module, plan, link_megabits);
     procs::publish(transport.card());
     *state::slot() = Some(State {
         transport,
@@ -46,12 +52,23 @@ pub fn start(mut settings: Settings) -> bool {
         reporting: 0,
         sendi_withdrawn_for: None,
         on_error: None,
+        added: FxHashSet::default(),
         settings,
     });
     if let Err(error) = helper::start(waiter) {
         report::die(&format!("cannot start the helper thread: {error}"));
     }
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the plug-in is never unloaded.
+    AT_EXIT.call_once(|| unsafe { _ = libc::atexit(stop_at_exit) });
     true
+}
+
+/// While MPI_T is open, `MPI_Finalize` leaves the module running, and a tool may never close it.
+extern "C" fn stop_at_exit() {
+    if !report::is_forked_child() && sys::runtime().is_finalized {
+        guard(stop::stop);
+    }
 }
 
 fn describe_settings(settings: &Settings) {

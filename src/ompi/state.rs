@@ -3,6 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rustc_hash::FxHashSet;
+
 use super::descriptor::{Descriptor, FreeLists};
 use super::one_sided::Callback;
 use super::{procs, sys};
@@ -24,6 +26,8 @@ pub struct State {
     pub reporting: usize,
     pub sendi_withdrawn_for: Option<PeerId>,
     pub on_error: sys::mca_btl_base_module_error_cb_fn_t,
+    /// The processes of other jobs that Open MPI has added, and so holds a reference to.
+    pub added: FxHashSet<PeerId>,
     pub settings: Settings,
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 pub use self::generated::*;
-use super::offered::GlueName;
+use super::offered::{GlueName, GlueRuntime};
 use crate::protocol::PeerId;
 use crate::protocol::card::Name;
 
@@ -19,15 +19,26 @@ pub type Endpoint = mca_btl_base_endpoint_t;
 pub type RawDescriptor = mca_btl_base_descriptor_t;
 pub type RawHandle = mca_btl_base_registration_handle_t;
 
-/// Open MPI only stores and compares endpoints, so a peer's number serves as one.
+/// The most peers that a process can have in its life.
+pub const MAX_PEERS: usize = 1 << 24;
+
+/// ob1 and r2 compare the endpoints of different modules, so each must be an address of our own.
+/// Nobody touches these bytes, and so they take no memory.
+static mut ENDPOINTS: [u8; MAX_PEERS] = [0; MAX_PEERS];
+
 #[inline]
 pub fn endpoint_of(peer: PeerId) -> *mut Endpoint {
-    std::ptr::without_provenance_mut(peer.0 as usize + 1)
+    (&raw mut ENDPOINTS).wrapping_byte_add(peer.0 as usize).cast()
 }
 
 #[inline]
 pub fn peer_of(endpoint: *mut Endpoint) -> PeerId {
-    PeerId((endpoint.addr() - 1) as u32)
+    PeerId((endpoint.addr() - (&raw const ENDPOINTS).addr()) as u32)
+}
+
+pub fn runtime() -> GlueRuntime {
+    // SAFETY: it only reads variables, and makes do without those that are missing.
+    unsafe { glue_runtime() }
 }
 
 impl From<GlueName> for Name {

@@ -13,7 +13,7 @@ use super::fault::WireError;
 
 /// Changes with any layout or rule that two processes must share. It is the first byte of a card
 /// and of a handshake in every version.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 
 /// Open MPI's name for a process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

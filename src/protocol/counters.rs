@@ -60,5 +60,6 @@ counters! {
     dropped_handshakes: "Handshake steps dropped as invalid, or as a stranger's",
     registrations: "Ranges of application memory registered",
     open_registrations: "Such registrations that exist now, cached ones included",
+    unwatched_buffers: "Buffers that were registered for one transfer, or copied, because their memory could not be watched",
     registration_failures: "Requests to register application memory that were refused",
 }

@@ -1,14 +1,11 @@
 //! Ranks that are set up differently, and what a user can ask a puzzling job to tell.
 
-use bed::Job;
-
 use crate::network::{Held, assert_stopped_saying};
-use crate::stage::{Cases, HOST_MPI, On, on_beds, program, take_turn};
+use crate::stage::{Cases, On, on_beds, take_turn};
 
 /// Runs each rank under another command.
 pub fn wrapped(wrapper: &[&str], line: &str) -> Cases {
-    let job = Job::new(&HOST_MPI, wrapper[0]).args(&wrapper[1..]).arg(program(&HOST_MPI));
-    Cases::new(line).with(|_| job.args(line.split_whitespace()))
+    Cases::new(line).with(|job| job.through(wrapper))
 }
 
 /// One rank for each value of `receive_queues`.

@@ -4,7 +4,7 @@ use std::process;
 
 use bed::{Job, OpenMpi};
 
-use crate::stage::{HOST_MPI, On, both_series, take_turn};
+use crate::stage::{Cases, HOST_MPI, On, both_series, library, take_turn};
 
 const COMPONENT: &str = "mca_btl_verbs_component";
 
@@ -49,8 +49,7 @@ fn nothing_of_open_mpi_is_bound_at_load() {
 
 #[test]
 fn a_library_can_use_mpi_while_it_is_being_loaded() {
-    let source = bed::workspace().join("tests/jobs/files/mpi_in_a_constructor.c");
-    let library = HOST_MPI.compile_with(&[source], &["-shared", "-fPIC"]).unwrap();
+    let library = library(&HOST_MPI, "mpi_in_a_constructor.c");
     let load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).MPI_Finalize()";
     let job = Job::new(&HOST_MPI, "/usr/bin/python3").args(["-S", "-c", load]).arg(library);
     let output = On::SoftRoce.run(&job.summary()).checked().unwrap();
@@ -63,5 +62,18 @@ fn it_loads_into_a_program_that_opened_libmpi_privately() {
         let job = Job::new(mpi, "/usr/bin/python3").args(["-c", PRIVATE_LIBRARY_BARRIER]);
         let summary = On::Adapter.run(&job.summary()).checked().unwrap().summary().unwrap();
         assert!(summary.rank(1).counter("messages_received") > 0, "{summary:?}");
+    }
+}
+
+#[test]
+fn a_build_for_another_convertor_or_datatype_is_refused() {
+    for mpi in both_series() {
+        let shim = library(mpi, "other_layout.c");
+        for change in ["opal_convertor_t_class", "opal_datatype_t_class", "convertor_fields"] {
+            let job = Cases::under(mpi, "ping_pong").job.preload(&shim).env("OTHER_LAYOUT", change);
+            let output = On::Adapter.run(&job.verbs("require", 1));
+            assert!(output.stderr.contains("configured differently"), "{change}: {output}");
+            assert!(!output.success() && !output.timed_out, "{output}");
+        }
     }
 }

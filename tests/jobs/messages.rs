@@ -2,7 +2,8 @@
 
 use bed::Job;
 
-use crate::stage::{Cases, HOST_MPI, MIB, On, assert_used, on_beds};
+use crate::outages::within;
+use crate::stage::{Cases, HOST_MPI, MIB, On, assert_unused, assert_used, both_series, on_beds};
 
 const MATCHING: &str = "synchronous_sends buffered_sends persistent_requests to_self wildcards \
     unexpected probe matched_probe cancel truncation";
@@ -107,4 +108,15 @@ fn netpipe_finds_no_wrong_byte(on: On) {
     let checks: Vec<_> = output.stderr.lines().filter(|line| line.contains("Integrity")).collect();
     assert!(checks.len() > 30 && checks.iter().all(|line| line.contains("passed")), "{output}");
     assert_used(&output.summary().unwrap(), "messages_sent gets");
+}
+
+#[test]
+fn a_rank_sends_to_itself_between_any_layouts_without_the_plugin() {
+    for mpi in both_series() {
+        let cases = within(20, Cases::under(mpi, "every_layout_to_oneself"));
+        assert_unused(
+            &cases.summary(On::Adapter),
+            "messages_sent puts gets registrations connections",
+        );
+    }
 }

@@ -1,9 +1,12 @@
 //! Windows and atomics, which osc/rdma must route over the plug-in with no setting.
 
 use crate::exits::methods;
-use crate::stage::{Cases, On, assert_unused, assert_used, on_beds};
+use crate::network::assert_stopped_saying;
+use crate::stage::{
+    Cases, HOST_MPI, On, assert_unused, assert_used, both_series, library, on_beds,
+};
 
-pub const WINDOWS: &str = "created_window allocated_window strided_window_access";
+pub const WINDOWS: &str = "created_window allocated_window dynamic_window strided_window_access";
 pub const ATOMICS: &str = "fetch_and_add fetch_and_add_under_lock compare_and_swap accumulate \
     exclusive_lock other_operations unaligned_word compare_and_swap_in_allocated_window";
 
@@ -21,9 +24,7 @@ fn ranks(on: On) -> usize {
 
 on_beds!(every_window_works_in_every_mode: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
 fn every_window_works_in_every_mode(on: On) {
-    // Between hosts, Open MPI before 4.1.5 deadlocks on a dynamic window over any BTL: osc/rdma takes
-    // the lock on its regions twice. The tests of 5.0 have that case.
-    let on_one_host = if spans_hosts(on) { "" } else { "shared_window dynamic_window" };
+    let on_one_host = if spans_hosts(on) { "" } else { "shared_window" };
     let cases = Cases::new(&format!("{} {WINDOWS} {on_one_host}", scale(on)));
     assert_used(&cases.ranks(ranks(on)).summary(on), "puts gets");
 }
@@ -77,4 +78,43 @@ fn a_rank_outside_mpi_accepts_connections(on: On) {
     for method in methods(on) {
         Cases::new("connect_to_a_sleeper").set(method).pass(on);
     }
+}
+
+on_beds!(a_dynamic_window_may_change_between_accesses: two_node_adapter; full two_guests);
+fn a_dynamic_window_may_change_between_accesses(on: On) {
+    for mpi in both_series() {
+        let cases = Cases::under(mpi, "count=20 largest=40000 dynamic_window_that_changes");
+        assert_used(&cases.ranks(4).summary(on), "device_atomics");
+    }
+}
+
+#[test]
+fn a_programs_own_lock_word_is_left_alone() {
+    for is_lock_free in [0, 1] {
+        let cases = Cases::new("lock_word_that_looks_like_osc_rdmas");
+        cases.mca("osc_rdma_acc_single_intrinsic", is_lock_free).pass(On::TwoNodeAdapter);
+    }
+}
+
+on_beds!(a_read_only_window_serves_gets: soft_roce; full soft_iwarp two_guests);
+fn a_read_only_window_serves_gets(on: On) {
+    for mpi in both_series() {
+        assert_used(&Cases::under(mpi, "largest=100000 read_only_window").summary(on), "gets");
+    }
+}
+
+#[test]
+fn a_window_that_cannot_be_registered_is_refused_with_the_reason() {
+    let output = On::SoftRoce.run(&Cases::new("unreadable_window").job);
+    assert_stopped_saying(&output, &["for a window", "Bad address", "cannot be pinned"]);
+}
+
+#[test]
+fn an_atomic_that_fetches_nothing_registers_nothing_of_the_plugins() {
+    let cases = Cases::new("counters count=1 exclusive_lock count=50 exclusive_lock");
+    let shim = library(&HOST_MPI, "forbid_exposing_the_plugin.c");
+    let report =
+        cases.mca("mpi_leave_pinned", 0).with(|job| job.preload(shim)).pass(On::TwoNodeAdapter);
+    let [(_, first), (_, both)] = report.history(1, "registrations")[..] else { panic!() };
+    assert_eq!(both, 2 * first);
 }

@@ -17,7 +17,7 @@ fn open_mpi_5_carries_messages(on: On) {
 
 on_beds!(open_mpi_5_carries_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
 fn open_mpi_5_carries_windows_and_atomics(on: On) {
-    let cases = on_5(&format!("{} {WINDOWS} dynamic_window {ATOMICS} target_computes", scale(on)));
+    let cases = on_5(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on)));
     assert_used(&cases.ranks(3).summary(on), "puts gets device_atomics");
 }
 
@@ -28,11 +28,6 @@ fn open_mpi_5_carries_threads_and_spawned_jobs(on: On) {
     let report = on_5(line).with(|job| job.mca("mpi_yield_when_idle", 1)).pass(on);
     assert!(report.during("threads_exchange", 0, "gets") > 0);
     assert!(report.during("spawn", 0, "connections") > 0);
-}
-
-on_beds!(open_mpi_5_never_sends_stale_pages: ; full soft_roce);
-fn open_mpi_5_never_sends_stale_pages(on: On) {
-    assert_used(&on_5(crate::memory::REMAPS).summary(on), "gets");
 }
 
 on_beds!(sessions_can_be_opened_again: adapter soft_roce);

@@ -61,7 +61,13 @@ impl On {
     /// Runs a job that may fail.
     pub fn run(self, job: &Job) -> Output {
         let _turn = take_turn();
-        job.run(self.bed()).unwrap()
+        let output = job.run(self.bed()).unwrap();
+        // The launcher says this when the shell that it starts a daemon with is quicker than it is.
+        let lines = output.stderr.split_inclusive('\n');
+        Output {
+            stderr: lines.filter(|line| !line.contains(": Warning: setpgid(")).collect(),
+            ..output
+        }
     }
 }
 
@@ -81,6 +87,13 @@ pub fn program(mpi: &OpenMpi) -> PathBuf {
     mpi.compile(&sources).unwrap()
 }
 
+/// One of `tests/jobs/files`, as a library.
+pub fn library(mpi: &OpenMpi, name: &str) -> PathBuf {
+    let source = bed::workspace().join("tests/jobs/files").join(name);
+    let _turn = take_turn();
+    mpi.compile_with(&[source], &["-shared", "-fPIC"]).unwrap()
+}
+
 /// A job that runs cases, given as the command line that `tests/programs/main.c` describes.
 #[derive(Clone)]
 #[must_use]
@@ -95,7 +108,8 @@ impl Cases {
     }
 
     pub fn under(mpi: &OpenMpi, line: &str) -> Self {
-        let is_case = |word: &&str| !word.contains('=') && !["threads", "counters"].contains(word);
+        let is_case =
+            |word: &&str| !word.contains('=') && !["threads", "counters", "tools"].contains(word);
         Self {
             job: Job::new(mpi, program(mpi)).args(line.split_whitespace()),
             names: line.split_whitespace().filter(is_case).map(Into::into).collect(),
@@ -108,6 +122,10 @@ impl Cases {
 
     pub fn ranks(self, ranks: usize) -> Self {
         self.with(|job| job.ranks(ranks))
+    }
+
+    pub fn mca(self, name: &str, value: impl ToString) -> Self {
+        self.with(|job| job.mca(name, value))
     }
 
     /// Sets parameters of the plug-in, as in `"mtu=1024 signal_batch=1"`.

@@ -4,6 +4,7 @@
  *
  * `count=` and `largest=` scale the cases after them. `threads` asks for MPI_THREAD_MULTIPLE and
  * `counters` for the transport's MPI_T variables; both come before the first case.
+ * `tools` opens MPI_T and never closes it.
  *
  * Rank 0 prints `passed CASE` for each case. With `counters` it adds a line for each rank, with the
  * values as they stood when that rank finished the case. Nothing is sent before the first case. */
@@ -134,6 +135,8 @@ int main(int argc, char **argv) {
             thread_level = MPI_THREAD_MULTIPLE;
         else if (strcmp(argv[i], "counters") == 0)
             counters.wanted = true;
+        else if (strcmp(argv[i], "tools") == 0)
+            MPI_T_init_thread(thread_level, &(int){0});
         else if (sscanf(argv[i], "count=%d", &job.count) != 1 &&
                  sscanf(argv[i], "largest=%zu", &job.largest) != 1)
             run_case(argv[i]);

@@ -1,6 +1,8 @@
 /* The ways to send, match and withdraw a message, each with an inline, an eager and a large one. */
 #include "cases.h"
 
+#include <sys/mman.h>
+
 static const size_t SIZES[] = {0, 24, 3000, 70001};
 enum { KINDS = LENGTH(SIZES), ROOM = 80000 };
 
@@ -160,8 +162,6 @@ CASE(cancel) {
     free(withdrawn);
 }
 
-/* ob1 reads the whole of a large message whatever the receive count, on any transport with get.
- * So the buffer has room for all of it, and only an eager message must leave the rest alone. */
 CASE(truncation) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     struct outbox outbox = send_each_size(MPI_Isend, job.next);
@@ -172,12 +172,69 @@ CASE(truncation) {
         int error = MPI_Recv(buffer, wanted, MPI_BYTE, job.previous, i, WORLD, MPI_STATUS_IGNORE);
         MPI_Error_class(error, &error_class);
         CHECK_EQUAL(error_class, MPI_ERR_TRUNCATE);
-        if (i < KINDS - 1) {
-            verify(buffer, wanted, seed_of(job.previous, i));
-            verify_blank(buffer + wanted, SIZES[i] - wanted);
-        }
+        verify(buffer, wanted, seed_of(job.previous, i));
+        verify_blank(buffer + wanted, SIZES[i] - wanted);
         free(buffer);
     }
     finish(&outbox);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
+/* Receives `job.largest` bytes into `wanted` at `buffer`. */
+static void receive_truncated(char *buffer, size_t wanted) {
+    void *outgoing = filled_buffer(job.largest, seed_of(job.rank, wanted));
+    MPI_Request sending;
+    int error_class;
+    MPI_Isend(outgoing, job.largest, MPI_BYTE, job.next, 0, WORLD, &sending);
+    MPI_Error_class(MPI_Recv(buffer, wanted, MPI_BYTE, job.previous, 0, WORLD, MPI_STATUS_IGNORE),
+                    &error_class);
+    CHECK_EQUAL(error_class, MPI_ERR_TRUNCATE);
+    CHECK(MPI_Wait(&sending, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    verify(buffer, wanted, seed_of(job.previous, wanted));
+    free(outgoing);
+}
+
+CASE(large_truncation) {
+    const size_t lengths[] = {0, 1, 4 * KIB + 1, job.largest / 2, job.largest - 1};
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    for (size_t i = 0; i < LENGTH(lengths); i++) {
+        char *buffer = blank_buffer(job.largest);
+        receive_truncated(buffer, lengths[i]);
+        verify_blank(buffer + lengths[i], job.largest - lengths[i]);
+        pass_along(buffer, buffer + job.largest / 2, job.largest / 2, i);
+        free(buffer);
+    }
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
+CASE(truncation_at_the_end_of_a_mapping) {
+    size_t half = job.largest / 2;
+    char *pages = mmap(NULL, job.largest, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(mprotect(pages, half, PROT_READ | PROT_WRITE) == 0);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    receive_truncated(pages, half);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+    munmap(pages, job.largest);
+}
+
+/* From each layout to each, at sizes on both sides of every limit. Nothing else is sent. */
+CASE_OF_KIND(every_layout_to_oneself, ENDS_THE_JOB) {
+    for (int words = 1; (size_t)words * 8 <= job.largest; words *= 4) {
+        MPI_Datatype types[2];
+        MPI_Type_contiguous(words, MPI_UINT64_T, &types[0]);
+        MPI_Type_vector(words, 1, 2, MPI_UINT64_T, &types[1]);
+        MPI_Type_commit(&types[0]);
+        MPI_Type_commit(&types[1]);
+        for (int pair = 0; pair < 4; pair++) {
+            int from = pair / 2, to = pair % 2;
+            uint64_t *outgoing = filled_buffer(words * 16, pair), *incoming = blank_buffer(words * 16);
+            MPI_Sendrecv(outgoing, 1, types[from], job.rank, 0, incoming, 1, types[to], job.rank, 0,
+                         WORLD, MPI_STATUS_IGNORE);
+            for (int i = 0; i < words; i++) CHECK(incoming[i * (to + 1)] == outgoing[i * (from + 1)]);
+            free(outgoing);
+            free(incoming);
+        }
+        MPI_Type_free(&types[0]);
+        MPI_Type_free(&types[1]);
+    }
 }

@@ -56,6 +56,32 @@ CASE(spawned_child) {
     talk_to_parents(parents);
 }
 
+/* Stays in MPI for `count` hundredths of a second, which is long enough to notice the child's end. */
+static void outlive(MPI_Comm child, bool disconnects) {
+    swap_with(0, child, job.rank, CHILD_LABEL);
+    MPI_Barrier(child);
+    if (disconnects) MPI_Comm_disconnect(&child);
+    for (int i = 0; i < job.count; i++) {
+        usleep(10000);
+        MPI_Barrier(WORLD);
+    }
+}
+
+static void exit_without_finalize(bool disconnects) {
+    MPI_Comm parents;
+    MPI_Comm_get_parent(&parents);
+    for (int rank = 0; rank < 2; rank++) swap_with(rank, parents, CHILD_LABEL, rank);
+    MPI_Barrier(parents);
+    if (disconnects) MPI_Comm_disconnect(&parents);
+    usleep(200000);
+    _exit(EXIT_SUCCESS);
+}
+
+CASE(outlive_a_disconnected_child) { outlive(spawn_child("disconnect_and_exit"), true); }
+CASE(disconnect_and_exit) { exit_without_finalize(true); }
+CASE(outlive_a_connected_child) { outlive(spawn_child("exit_while_connected"), false); }
+CASE(exit_while_connected) { exit_without_finalize(false); }
+
 /* The client is a child that has already disconnected once. */
 CASE(accept) {
     char port[MPI_MAX_PORT_NAME] = "";
@@ -93,7 +119,8 @@ CASE_OF_KIND(sessions, BEFORE_INIT) {
         MPI_Comm_rank(all, &job.rank);
         MPI_Comm_size(all, &job.size);
         for (int peer = 0; peer < job.size; peer++)
-            if (peer != job.rank) swap_with(peer, all, job.rank, peer);
+            for (int repeat = 0; peer != job.rank && repeat < 3; repeat++)
+                swap_with(peer, all, job.rank, peer);
         MPI_Comm_free(&all);
         MPI_Group_free(&group);
         MPI_Session_finalize(&session);

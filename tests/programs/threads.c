@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 enum { THREADS = 8 };
 
@@ -67,6 +68,83 @@ static void churn(int thread) {
 }
 
 CASE(threads_churn_memory) { run_on_all_threads(churn); }
+
+/* Takes the place of a buffer's pages, or of the buffer, in a way that `choice` picks. */
+static char *disturb(char *pages, size_t bytes, unsigned choice) {
+    const int rights = PROT_READ | PROT_WRITE, fresh = MAP_PRIVATE | MAP_ANONYMOUS;
+    const size_t page = sysconf(_SC_PAGESIZE), offset = choice / 8 % (bytes / page) * page;
+    switch (choice % 8) {
+    case 0:
+    case 1: /* Another thread may get this address before the call has returned. */
+        CHECK(syscall(SYS_munmap, pages, bytes) == 0);
+        return (char *)syscall(SYS_mmap, NULL, bytes, rights, fresh, -1, 0);
+    case 2:
+        return mremap(mmap(NULL, bytes, rights, fresh, -1, 0), bytes, bytes,
+                      MREMAP_MAYMOVE | MREMAP_FIXED, pages);
+    case 3:
+        CHECK(syscall(SYS_madvise, pages + offset, page, MADV_DONTNEED) == 0);
+        return pages;
+    case 4:
+        CHECK(mmap(pages + offset, page, rights, fresh | MAP_FIXED, -1, 0) != MAP_FAILED);
+        return pages;
+    case 5:
+        return mmap(pages, bytes, rights, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    default:
+        return pages;
+    }
+}
+
+/* SEED draws what each thread does to its buffers. The sizes must agree between ranks. */
+static void disturb_and_exchange(int thread) {
+    unsigned size_state = atoi(getenv("SEED")) * THREADS + thread;
+    unsigned own_state = size_state * job.size + job.rank;
+    char *mapped = mmap(NULL, job.largest, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int round = 0; round < job.count; round++) {
+        size_t bytes = job.largest >> rand_r(&size_state) % 4;
+        void *allocated = blank_buffer(bytes + rand_r(&own_state) % 2 * 3 * MIB / 2);
+        bool sends_mapped = rand_r(&own_state) % 2;
+        mapped = disturb(mapped, job.largest, rand_r(&own_state));
+        CHECK(mapped != MAP_FAILED);
+        shift(sends_mapped ? mapped : allocated, sends_mapped ? allocated : mapped, bytes, thread, round);
+        free(allocated);
+    }
+    munmap(mapped, job.largest);
+}
+
+CASE(threads_disturb_memory) { run_on_all_threads(disturb_and_exchange); }
+
+static char *contested;
+
+static void *unmap_contested(void *unused) {
+    CHECK(syscall(SYS_munmap, contested, job.largest) == 0);
+    return unused;
+}
+
+/* This thread maps an address again, and sends from it, while the thread that has unmapped it is
+ * still in that call. A real-time priority keeps whoever reads the kernel's events from running
+ * first, on one CPU. */
+CASE(reuse_an_address_before_munmap_returns) {
+    const int rights = PROT_READ | PROT_WRITE, fresh = MAP_PRIVATE | MAP_ANONYMOUS;
+    char *incoming = blank_buffer(job.largest);
+    contested = mmap(NULL, job.largest, rights, fresh, -1, 0);
+    for (int round = 0; round < job.count; round++) {
+        pass_along(contested, incoming, job.largest, 2 * round);
+        pthread_t thread;
+        MPI_Request sending;
+        CHECK(pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){1}) == 0);
+        CHECK(pthread_create(&thread, NULL, unmap_contested, NULL) == 0);
+        while (syscall(SYS_mmap, contested, job.largest, rights, fresh | MAP_FIXED_NOREPLACE, -1, 0) < 0)
+            sched_yield();
+        fill(contested, job.largest, seed_of(job.rank, 2 * round + 1));
+        MPI_Isend(contested, job.largest, MPI_BYTE, job.next, 0, WORLD, &sending);
+        CHECK(pthread_setschedparam(pthread_self(), SCHED_OTHER, &(struct sched_param){0}) == 0);
+        receive_pattern(job.largest, 2 * round + 1, job.previous, 0);
+        MPI_Wait(&sending, MPI_STATUS_IGNORE);
+        pthread_join(thread, NULL);
+    }
+    munmap(contested, job.largest);
+    free(incoming);
+}
 
 static MPI_Win shared_window;
 

@@ -1,6 +1,8 @@
 /* Puts and gets on every kind of window, under every kind of synchronisation. */
 #include "cases.h"
 
+#include <sys/mman.h>
+
 struct window {
     MPI_Win handle;
     char *memory;
@@ -144,6 +146,76 @@ CASE(dynamic_window) {
     MPI_Win_detach(window.handle, window.memory);
     MPI_Win_free(&window.handle);
     free(window.memory);
+}
+
+/* Every rank updates one counter, while its owner keeps attaching and detaching other memory. */
+CASE(dynamic_window_that_changes) {
+    int64_t *counter = calloc(1, 4 * KIB), one = 1, ticket;
+    MPI_Aint address;
+    MPI_Win window;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_attach(window, counter, sizeof *counter);
+    MPI_Get_address(counter, &address);
+    MPI_Bcast(&address, 1, MPI_AINT, 0, WORLD);
+    for (int i = 0; i < job.count; i++) {
+        void *other = blank_buffer(job.largest);
+        MPI_Win_attach(window, other, job.largest);
+        MPI_Barrier(WORLD);
+        MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
+        MPI_Fetch_and_op(&one, &ticket, MPI_INT64_T, 0, address, MPI_SUM, window);
+        MPI_Win_unlock(0, window);
+        MPI_Barrier(WORLD);
+        MPI_Win_detach(window, other);
+        free(other);
+    }
+    CHECK_EQUAL(*counter, job.rank == 0 ? job.count * job.size : 0);
+    MPI_Win_detach(window, counter);
+    MPI_Win_free(&window);
+    free(counter);
+}
+
+/* A program's own lock, used just as osc/rdma uses the one on a dynamic window's regions. */
+CASE(lock_word_that_looks_like_osc_rdmas) {
+    uint64_t words[3] = {0}, unlocked = 0, locked = 1ull << 63, one = 1, old;
+    MPI_Win window;
+    MPI_Win_create(words, sizeof words, sizeof *words, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, job.next, 0, window);
+    MPI_Compare_and_swap(&locked, &unlocked, &old, MPI_UINT64_T, job.next, 0, window);
+    MPI_Win_flush(job.next, window);
+    MPI_Get(&old, 1, MPI_UINT64_T, job.next, 2, 1, MPI_UINT64_T, window);
+    MPI_Win_flush(job.next, window);
+    MPI_Fetch_and_op(&one, &old, MPI_UINT64_T, job.next, 0, MPI_SUM, window);
+    MPI_Win_unlock(job.next, window);
+    CHECK(old == locked);
+    MPI_Win_free(&window);
+}
+
+static void get_from_protected_window(int protection) {
+    char *table = mmap(NULL, job.largest, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *copy = blank_buffer(job.largest);
+    fill(table, job.largest, seed_of(job.rank, 0));
+    CHECK(mprotect(table, job.largest, protection) == 0);
+    MPI_Win window;
+    MPI_Win_create(table, job.largest, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock(MPI_LOCK_SHARED, job.next, 0, window);
+    MPI_Get(copy, job.largest, MPI_BYTE, job.next, 0, job.largest, MPI_BYTE, window);
+    MPI_Win_unlock(job.next, window);
+    verify(copy, job.largest, seed_of(job.next, 0));
+    MPI_Win_free(&window);
+    munmap(table, job.largest);
+    free(copy);
+}
+
+CASE(read_only_window) { get_from_protected_window(PROT_READ); }
+CASE(unreadable_window) { get_from_protected_window(PROT_NONE); }
+
+/* Against the standard, but common, and harmless while nobody uses the window. */
+CASE(memory_freed_before_its_window) {
+    char *memory = mmap(NULL, job.largest, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MPI_Win window;
+    MPI_Win_create(memory, job.largest, 1, MPI_INFO_NULL, WORLD, &window);
+    munmap(memory, job.largest);
+    MPI_Win_free(&window);
 }
 
 /* Each block of the type is an operation of its own, so one epoch has `count` of them in flight. */

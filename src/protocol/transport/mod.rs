@@ -193,11 +193,6 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.peers[peer].is_released = true;
     }
 
-    /// Whether the peer has failed, so that all work for it fails too.
-    pub fn is_lost(&self, peer: PeerId) -> bool {
-        self.peers[peer].health == Health::Failed
-    }
-
     pub fn name_of(&self, peer: PeerId) -> Name {
         self.peers[peer].name
     }
@@ -250,7 +245,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             self.peers[peer].incarnation = Some(incarnation);
         }
         let link = self.peers.activate(peer);
-        for old in link.contact.take().into_iter().flat_map(|contact| contact.routes) {
+        for old in link.contact.iter_mut().flat_map(|contact| contact.routes.drain(..)) {
             let index = routes.iter().position(|route| route.rail == old.rail).unwrap_or(0);
             routes[index].parts.extend(old.parts);
         }

@@ -92,6 +92,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
     }
 
+    /// Fails a transfer that was never started. Its cookie comes back in a batch, like any other.
+    pub fn fail_transfer(&mut self, cookie: C::Cookie) {
+        self.ready.transfers.push((cookie, Outcome::Unreachable));
+    }
+
     /// The routes that a transfer is shared among, or none if the peer is lost.
     #[inline(always)]
     fn routes_for(&mut self, peer: PeerId, action: Action) -> Option<Range<usize>> {

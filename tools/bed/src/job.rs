@@ -66,6 +66,17 @@ impl Job {
         self
     }
 
+    /// Starts each rank through a command such as `valgrind`.
+    pub fn through(mut self, wrapper: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.program.splice(..0, wrapper.into_iter().map(text));
+        self
+    }
+
+    /// Loads a library into each rank, ahead of any that the bed loads.
+    pub fn preload(self, library: impl AsRef<OsStr>) -> Self {
+        self.through(["sh", "-c", r#"LD_PRELOAD="$0 ${LD_PRELOAD-}" exec "$@""#, &text(library)])
+    }
+
     /// Sets an MCA parameter, replacing any earlier value or default.
     pub fn mca(mut self, name: &str, value: impl ToString) -> Self {
         self.parameters.insert(name.into(), Some(value.to_string()));

@@ -15,6 +15,7 @@ pub struct Port {
     pub mtu_bytes: u32,
     pub method: String,
     pub rdma_bytes: u64,
+    pub registration_cache: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -97,5 +98,7 @@ fn port(fields: &Fields) -> Result<Port> {
         mtu_bytes: field("mtu")?.parse()?,
         method: field("method")?.into(),
         rdma_bytes: field("rdma_bytes")?.parse()?,
+        // The benchmark also runs builds that print none.
+        registration_cache: field("registration_cache").unwrap_or_default().into(),
     })
 }

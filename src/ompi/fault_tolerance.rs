@@ -1,0 +1,104 @@
+//! What a job that outlives a peer needs, under ULFM. Any other has ended by the time it matters.
+//!
+//! ob1 cancels a dead peer's requests without asking the BTL, and reuses them, so its callbacks
+//! must not be made. osc/rdma must have its callbacks, but drops their status, so the failure is
+//! remembered here and returned from the window's calls.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::descriptor::Descriptor;
+use super::offered::GlueTarget as Target;
+use super::{guard, procs, report, state, sys};
+use crate::protocol::{Outcome, PeerId};
+
+/// As `mpi.h` has it, which is not in Open MPI's source.
+const MPI_ERR_PROC_FAILED: c_int = 75;
+
+const NO_TARGET: Target = Target { window: 0, rank: -1 };
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+/// The targets of the transfers that have failed, until their windows are freed.
+static FAILED: Mutex<Vec<Target>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// What the transfers that this thread starts are for.
+    static CURRENT: Cell<Target> = const { Cell::new(NO_TARGET) };
+}
+
+fn failed() -> MutexGuard<'static, Vec<Target>> {
+    FAILED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn notice() {
+    IS_ON.store(sys::runtime().is_fault_tolerant, Relaxed);
+}
+
+#[inline]
+pub fn is_on() -> bool {
+    IS_ON.load(Relaxed)
+}
+
+/// Whether Open MPI has heard of the peer's death, from us or from its launcher.
+#[cold]
+pub fn is_dead(peer: PeerId) -> bool {
+    let name = state::lock().transport.name_of(peer);
+    let proc = procs::find(name);
+    // SAFETY: Open MPI keeps the record.
+    !proc.is_null() && !unsafe { sys::glue_proc_is_active(proc) }
+}
+
+/// Whether ob1 may have given up the request that a send was for. Its callback would fail or finish
+/// whichever send has the request now, and cut that one's peer off.
+#[inline]
+pub fn is_cancelled(descriptor: &Descriptor, outcome: Outcome) -> bool {
+    is_on()
+        && (sys::MCA_BTL_TAG_PML..sys::MCA_BTL_TAG_OSC_RDMA).contains(&descriptor.tag().into())
+        && (outcome != Outcome::Done || is_dead(descriptor.peer()))
+}
+
+pub fn current_target() -> Target {
+    CURRENT.get()
+}
+
+/// Whether a transfer for this very rank has failed. Later ones may rest on what it never read.
+pub fn has_failed(target: Target) -> bool {
+    target.rank >= 0 && failed().contains(&target)
+}
+
+pub fn note_failure(target: Target) {
+    if target.window == 0 {
+        report::die("a window's transfer to a dead rank has failed, and no MPI call can report it");
+    }
+    let mut failed = failed();
+    if !failed.contains(&target) {
+        failed.push(target);
+    }
+}
+
+/// Runs a transfer's callback, which may start the next step of the same operation.
+pub fn on_behalf_of(target: Target, callback: impl FnOnce()) {
+    let outer = CURRENT.replace(target);
+    callback();
+    CURRENT.set(outer);
+}
+
+pub extern "C" fn enter_window(target: Target) -> Target {
+    CURRENT.replace(target)
+}
+
+pub extern "C" fn leave_window(outer: Target, status: c_int) -> c_int {
+    let call = CURRENT.replace(outer);
+    let concerns_call = |failed: &Target| {
+        failed.window == call.window && (failed.rank == call.rank || failed.rank.min(call.rank) < 0)
+    };
+    if guard(|| failed().iter().any(concerns_call)) { MPI_ERR_PROC_FAILED } else { status }
+}
+
+pub fn forget_window(window: usize) {
+    failed().retain(|target| target.window != window);
+}
