@@ -213,7 +213,6 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.counters.send_completions += 1;
         let rail = &mut self.rails[lane.rail];
         let run = lane.sends.complete(|fragment| rail.pool.give(fragment));
-        assert_eq!(run.requests, tail as usize + 1, "completions come in order");
         rail.free_slots += run.requests;
         let peer = lane.peer;
         match run.purpose {
@@ -226,6 +225,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             Purpose::Fence => self.peers.active(peer).fences -= 1,
             Purpose::Probe => lane.is_probing = false,
             Purpose::Farewell => self.retire(id),
+        }
+        // The oldest run is done even so, but the newest would now wait for ever. cxgb4 does this.
+        if run.requests != tail as usize + 1 {
+            self.suspect(id, Status::Other("the driver lost a completion").into());
         }
         self.unblock(peer);
     }

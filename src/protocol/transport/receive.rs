@@ -145,9 +145,12 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         match frame {
             Frame::Data(header, payload) => Ok(self.receive_data(id, header, place, payload)?),
             Frame::Control(control) => {
-                // Before the control is acted on: the bound on the reserve counts on this.
+                // A closing connection may refuse the post, which must not undo the control. What
+                // the control asks for is only queued, so the buffer is still back before any
+                // answer leaves: the bound on the reserve counts on that.
+                let outcome = self.receive_control(id, control);
                 self.repost(place);
-                self.receive_control(id, control)
+                outcome
             }
         }
     }
