@@ -44,7 +44,7 @@ counters! {
     header_bytes: "Bytes of the transport's own framing sent with messages",
     work_requests: "Requests posted to send queues",
     send_completions: "Completions taken for those requests",
-    flushes: "Empty writes posted to collect unsignaled requests",
+    flushes: "Writes of 8 bytes posted to collect unsignaled requests",
     credit_updates: "Frames sent only to return credits",
     credit_stalls: "Times that a message found no credit to send with",
     shared_queue_lows: "Times that a shared receive queue had used every buffer",

@@ -136,6 +136,10 @@ pub trait Fabric: Sized {
     /// The receives of one that never connected may not be flushed.
     fn halt(&mut self, queue_pair: &mut Self::QueuePair, hang_up: &HandshakeBytes);
 
+    /// The same for a peer that may not answer. On iWARP it resets the connection, since after an
+    /// orderly close cxgb4 waits for the peer's TCP before it destroys the queue pair.
+    fn abort(&mut self, queue_pair: &mut Self::QueuePair, hang_up: &HandshakeBytes);
+
     /// The next connection or device event, if one is waiting.
     fn next_signal(&mut self) -> Option<Signal<Self>>;
 

@@ -380,6 +380,16 @@ impl Fabric for Verbs {
         queue_pair.stop();
     }
 
+    fn abort(&mut self, queue_pair: &mut QueuePair, hang_up: &HandshakeBytes) {
+        match &queue_pair.handshake {
+            Handshake::Rdmacm(id) if self.rails[queue_pair.rail].device.iwarp => {
+                id.ignore_events();
+                queue_pair.stop();
+            }
+            _ => self.halt(queue_pair, hang_up),
+        }
+    }
+
     fn next_signal(&mut self) -> Option<Signal<Self>> {
         self.take_signal()
     }

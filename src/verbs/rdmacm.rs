@@ -182,6 +182,10 @@ impl Id {
         }
     }
 
+    pub fn ignore_events(&self) {
+        *self.state.role() = Role::Idle;
+    }
+
     /// Takes the route, numbers and partition from rdma_cm, and everything else from the rail.
     fn connect(&self, queue_pair: &OwnedQp, terms: &Terms) -> Result<(), DeviceError> {
         let rail = &self.state.rail;

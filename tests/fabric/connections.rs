@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::fabric::*;
 use mca_btl_verbs::protocol::fault::Status;
-use mca_btl_verbs::verbs::Options;
+use mca_btl_verbs::verbs::{Options, Verbs};
 
 use crate::pair::*;
 
@@ -55,14 +55,16 @@ pub fn a_dial_that_nobody_listens_for_breaks(options: Options) {
 }
 
 pub fn halting_flushes_receives_and_tells_the_peer(options: Options) {
-    for halting in [ACTIVE, PASSIVE] {
+    let ways = [Verbs::halt, Verbs::abort];
+    for (halting, halt) in [ACTIVE, PASSIVE].into_iter().flat_map(|end| ways.map(|way| (end, way)))
+    {
         let mut pair = Pair::open(&options);
         let mut queue_pairs = pair.connect(OWN);
         pair.greet(&queue_pairs);
         let end = &mut pair.ends[halting];
         let buffers = end.buffers(3, 64, Access::Local);
         end.receive_into(Receiver::Own(&queue_pairs[halting]), &buffers);
-        end.verbs.halt(&mut queue_pairs[halting], &step(50));
+        halt(&mut end.verbs, &mut queue_pairs[halting], &step(50));
         for id in 0..3 {
             let completion = pair.completion(halting);
             assert_eq!((completion.id, completion.result), (id, Err(Status::Flushed)));

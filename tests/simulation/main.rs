@@ -5,6 +5,7 @@ mod harness;
 mod closing;
 mod connecting;
 mod costs;
+mod drivers;
 mod failures;
 mod flow_control;
 mod hostile;

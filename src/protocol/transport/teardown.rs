@@ -294,7 +294,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         while self.read_ring(id) {}
         let hang_up = self.hello(id, Step::HangUp);
         let lane = &mut self.lanes[id];
-        self.fabric.halt(&mut lane.queue_pair, &hang_up);
+        let may_not_answer = self.peers[lane.peer].health == Health::Failed
+            || matches!(lane.fault, Some(Fault::Silent | Fault::Unanswered));
+        if may_not_answer {
+            self.fabric.abort(&mut lane.queue_pair, &hang_up);
+        } else {
+            self.fabric.halt(&mut lane.queue_pair, &hang_up);
+        }
         lane.state = State::Halted;
         self.live_lanes -= 1;
 

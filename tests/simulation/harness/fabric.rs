@@ -1,5 +1,6 @@
 //! `Fabric` on the device model. It counts calls, fails the chosen one, and tracks every buffer.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use device_model::{self as model, Memory, QpAttributes, QpId, QpState, Sge};
@@ -37,6 +38,12 @@ pub struct Simulated {
     channels: [[Option<Rc<Queue>>; 2]; MAX_RAILS],
     list: Vec<Listed>,
     polled: Vec<Completion>,
+    /// Whether every post of a receive fails.
+    pub refuses_receives: Cell<bool>,
+    /// Whether the next completion is lost.
+    pub loses_a_completion: Cell<bool>,
+    /// iWARP connections that were closed in order, which waits for the peer's TCP.
+    pub orderly_closes: usize,
 }
 
 impl Simulated {
@@ -49,6 +56,9 @@ impl Simulated {
             channels: Default::default(),
             list: Vec::new(),
             polled: Vec::new(),
+            refuses_receives: Cell::new(false),
+            loses_a_completion: Cell::new(false),
+            orderly_closes: 0,
         }
     }
 
@@ -293,6 +303,9 @@ impl Fabric for Simulated {
         receives: impl Iterator<Item = (u64, &'a Piece)>,
     ) -> Result<(), DeviceError> {
         let _scope = self.enter();
+        if self.refuses_receives.get() {
+            return Err(DeviceError { call: "ibv_post_recv", errno: libc::EINVAL });
+        }
         let receives: Vec<_> = receives.collect();
         let outcome = self.may_fail("ibv_post_recv");
         let index = match target {
@@ -334,7 +347,8 @@ impl Fabric for Simulated {
         while self.polled.len() < COMPLETIONS_PER_POLL
             && let Some(done) = rail.device.poll_cq(queue)
         {
-            self.polled.push(rail.take_completion(done));
+            let completion = rail.take_completion(done);
+            self.polled.extend((!self.loses_a_completion.take()).then_some(completion));
         }
         Ok(self.polled.len())
     }
@@ -414,6 +428,12 @@ impl Fabric for Simulated {
     }
 
     fn halt(&mut self, queue_pair: &mut QueuePair, hang_up: &HandshakeBytes) {
+        let is_iwarp = self.host.rail(queue_pair.rail).setup.kind == Kind::Iwarp;
+        self.orderly_closes += usize::from(is_iwarp);
+        self.abort(queue_pair, hang_up);
+    }
+
+    fn abort(&mut self, queue_pair: &mut QueuePair, hang_up: &HandshakeBytes) {
         let _scope = self.enter();
         let mut rail = self.host.rail(queue_pair.rail);
         rail.device.modify_qp(queue_pair.id, QpState::Error, &QpAttributes::default()).unwrap();
