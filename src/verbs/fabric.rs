@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rdma_sys::{ibv_qp, ibv_qp_type};
+use rdma_sys::{ibv_qp, ibv_qp_type, ibv_wc};
 
 use super::events::Source;
 use super::lists::{self, ReceiveList, SendList, Target};
@@ -25,6 +25,8 @@ use crate::protocol::fault::DeviceError;
 /// A process's open RDMA ports.
 pub struct Verbs {
     pub(super) channels: [[Option<Arc<CompletionQueue>>; 2]; MAX_RAILS],
+    /// Completions that were taken off each channel before a flush, and are yet to be reported.
+    pub(super) taken: [[VecDeque<ibv_wc>; 2]; MAX_RAILS],
     pub(super) sends: SendList,
     pub(super) receives: ReceiveList,
     pub(super) batch: Box<Batch>,
@@ -119,6 +121,15 @@ impl Verbs {
     /// How many queue pairs that never connected are being kept.
     pub fn parked_queue_pairs(&self) -> usize {
         self.parked.len()
+    }
+
+    /// Where a flush can lose the completions that wait, leaves it as few as possible.
+    fn save_completions(&mut self, rail: usize) {
+        if self.rails[rail].corrected.flush_loses_completions {
+            for (queue, taken) in self.channels[rail].iter().zip(&mut self.taken[rail]) {
+                queue.iter().for_each(|queue| queue.empty_into(taken));
+            }
+        }
     }
 
     /// Posts the receives that were held back, just before a queue pair connects.
@@ -241,7 +252,7 @@ impl Fabric for Verbs {
             tag: spec.tag,
             handshake,
             owned,
-            unconnected: (rail.corrected.parks_unused_queue_pairs)
+            unconnected: (rail.corrected.flush_loses_completions)
                 .then(|| Box::new(Unconnected::new(&self.parked))),
         })
     }
@@ -292,6 +303,10 @@ impl Fabric for Verbs {
 
     #[inline]
     fn poll(&mut self, rail: usize, channel: Channel) -> Result<usize, DeviceError> {
+        let taken = &mut self.taken[rail][channel as usize];
+        if !taken.is_empty() {
+            return Ok(self.batch.fill_from(taken));
+        }
         let queue = self.channels[rail][channel as usize].as_ref();
         queue.expect("a channel is opened before its use").poll(&mut self.batch)
     }
@@ -371,6 +386,7 @@ impl Fabric for Verbs {
     }
 
     fn halt(&mut self, queue_pair: &mut QueuePair, hang_up: &HandshakeBytes) {
+        self.save_completions(queue_pair.rail);
         // The hang-up goes first, since on iWARP the error state would reset the connection.
         match queue_pair.handshake {
             Handshake::NotBegun => {}
@@ -384,6 +400,7 @@ impl Fabric for Verbs {
         match &queue_pair.handshake {
             Handshake::Rdmacm(id) if self.rails[queue_pair.rail].device.iwarp => {
                 id.ignore_events();
+                self.save_completions(queue_pair.rail);
                 queue_pair.stop();
             }
             _ => self.halt(queue_pair, hang_up),

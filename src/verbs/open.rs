@@ -77,6 +77,7 @@ impl Verbs {
         fork?;
         Ok(Self {
             channels: Default::default(),
+            taken: Default::default(),
             sends: SendList::new(),
             receives: ReceiveList::new(),
             batch: Box::new(Batch::new()),

@@ -1,6 +1,7 @@
 //! Completion queues and shared receive queues. Each carries its rail in its context, for the
 //! device's events to name.
 
+use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
@@ -94,6 +95,15 @@ impl CompletionQueue {
         check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.raw, 0) })
     }
 
+    /// Moves every waiting completion to `taken`. A failure is left for the next poll to meet.
+    pub fn empty_into(&self, taken: &mut VecDeque<ibv_wc>) {
+        loop {
+            let mut batch = Batch::new();
+            let Ok(count @ 1..) = self.poll(&mut batch) else { return };
+            taken.extend(batch.entries.into_iter().take(count));
+        }
+    }
+
     #[inline]
     pub fn poll(&self, batch: &mut Batch) -> Result<usize, DeviceError> {
         let entries = batch.entries.as_mut_ptr().cast();
@@ -119,6 +129,14 @@ impl Batch {
     pub fn new() -> Self {
         // SAFETY: a completion holds only numbers.
         unsafe { MaybeUninit::zeroed().assume_init() }
+    }
+
+    /// Takes the oldest of `taken` in place of a poll, and says how many.
+    #[cold]
+    pub fn fill_from(&mut self, taken: &mut VecDeque<ibv_wc>) -> usize {
+        let count = taken.len().min(POLL_BATCH);
+        self.entries.iter_mut().zip(taken.drain(..count)).for_each(|(to, from)| *to = from);
+        count
     }
 
     #[inline]

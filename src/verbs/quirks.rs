@@ -47,7 +47,7 @@ pub const QUIRKS: &[Quirk] = &[
     Quirk {
         name: "flush",
         applies: |port| port.vendor_id == CHELSIO,
-        correction: Correction::ParkUnusedQueuePairs,
+        correction: Correction::AvoidFlushes,
         reason: "cxgb4 can lose other queue pairs' completions when it flushes one",
         fixed_in: Some("54.0, 53.1, 50.2, 48.3, 44.7 and 39.9"),
     },
@@ -120,7 +120,8 @@ pub enum Correction {
     MaxRequestBytes(u32),
     /// The least size of a rail's main completion queue.
     MinCompletions(usize),
-    ParkUnusedQueuePairs,
+    /// A queue pair that never connected is parked, and any other is stopped after a poll.
+    AvoidFlushes,
     /// Nothing can be done but to name these parameters.
     IgnoredSettings(&'static [&'static str]),
     /// Nothing can be done but to look for the daemon.
@@ -138,7 +139,7 @@ impl fmt::Display for Correction {
             Self::MinCompletions(entries) => {
                 write!(f, "the completion queue has {entries} entries or more")
             }
-            Self::ParkUnusedQueuePairs => {
+            Self::AvoidFlushes => {
                 write!(f, "a queue pair that never connected is kept until finalize")
             }
             Self::IgnoredSettings(names) => {
@@ -200,7 +201,7 @@ pub(super) struct Corrected {
     pub max_inline_bytes: usize,
     pub max_request_bytes: u32,
     pub min_completions: usize,
-    pub parks_unused_queue_pairs: bool,
+    pub flush_loses_completions: bool,
 }
 
 impl Corrected {
@@ -211,7 +212,7 @@ impl Corrected {
             max_inline_bytes: usize::MAX,
             max_request_bytes: port.max_request_bytes,
             min_completions: 0,
-            parks_unused_queue_pairs: false,
+            flush_loses_completions: false,
         };
         for found in quirks.iter().filter(|found| found.is_applied) {
             match found.quirk.correction {
@@ -220,7 +221,7 @@ impl Corrected {
                 Correction::MaxInlineBytes(bytes) => corrected.max_inline_bytes = bytes,
                 Correction::MaxRequestBytes(bytes) => corrected.max_request_bytes = bytes,
                 Correction::MinCompletions(entries) => corrected.min_completions = entries,
-                Correction::ParkUnusedQueuePairs => corrected.parks_unused_queue_pairs = true,
+                Correction::AvoidFlushes => corrected.flush_loses_completions = true,
                 Correction::IgnoredSettings(_) | Correction::NeedsPortMapper => {}
             }
         }

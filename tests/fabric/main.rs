@@ -143,7 +143,7 @@ ipv6_suite! { iwarp_ipv6, IWARP, Method::Rdmacm }
 mod cxgb4 {
     use super::*;
     cases! { CXGB4, Options::default();
-        parking::giving_up_a_dial_loses_no_completion,
+        parking::halting_a_queue_pair_loses_no_others_completion,
         parking::only_unconnected_queue_pairs_are_parked_and_only_so_many,
     }
 }

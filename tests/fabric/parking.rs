@@ -1,4 +1,4 @@
-//! Giving up a dial on the software adapter's cxgb4, where a flush loses waiting completions.
+//! Ending queue pairs on the software adapter's cxgb4, where a flush loses waiting completions.
 
 use std::iter;
 
@@ -9,16 +9,21 @@ use crate::pair::*;
 
 const MESSAGES: usize = 5;
 
-/// The messages that are reported, of those that were waiting when their receiver gave up a dial.
-fn messages_that_outlast_a_dial(options: &Options) -> usize {
+/// The messages that are reported, of those that were waiting when their receiver halted another
+/// queue pair.
+fn messages_that_outlast_a_halt(options: &Options, is_connected: bool) -> usize {
     let mut pair = Pair::open(options);
     let [active, passive] = pair.connect(OWN);
+    let connection = is_connected.then(|| pair.connect(OWN));
     let [sender, receiver] = &mut pair.ends;
     let inbox = receiver.buffers(MESSAGES + 1, 64, Access::Local);
     receiver.receive_into(Receiver::Own(&passive), &inbox[1..]);
-    let mut loser = receiver.queue_pair(3, OWN);
+    let [_its_peer, mut loser] = connection.unwrap_or_else(|| {
+        let mut dialing = receiver.queue_pair(3, OWN);
+        receiver.verbs.dial(&mut dialing, &sender.port(), &step(10)).unwrap();
+        [sender.queue_pair(4, OWN), dialing]
+    });
     receiver.receive_into(Receiver::Own(&loser), &inbox[..1]);
-    receiver.verbs.dial(&mut loser, &sender.port(), &step(10)).unwrap();
     for _ in 0..MESSAGES {
         sender.request(&active, Operation::Send, Data::Inline(b"waits"));
         eventually("the send", || {
@@ -31,10 +36,12 @@ fn messages_that_outlast_a_dial(options: &Options) -> usize {
     (0..count).filter(|&index| receiver.verbs.completion(index).result == Ok(5)).count()
 }
 
-pub fn giving_up_a_dial_loses_no_completion(options: Options) {
-    assert_eq!(messages_that_outlast_a_dial(&options), MESSAGES);
-    let trusting = Options { lifted_quirks: vec!["flush"], ..options };
-    assert_eq!(messages_that_outlast_a_dial(&trusting), 1);
+pub fn halting_a_queue_pair_loses_no_others_completion(options: Options) {
+    let trusting = Options { lifted_quirks: vec!["flush"], ..options.clone() };
+    for is_connected in [false, true] {
+        assert_eq!(messages_that_outlast_a_halt(&options, is_connected), MESSAGES);
+        assert_eq!(messages_that_outlast_a_halt(&trusting, is_connected), 1);
+    }
 }
 
 pub fn only_unconnected_queue_pairs_are_parked_and_only_so_many(options: Options) {

@@ -81,7 +81,9 @@ macro_rules! profiles {
             #[ignore = "the quick tests have one way to finalize"]
             fn ranks_may_leave_one_by_one_or_while_connecting() {
                 finalizes(NAME, "largest=100000 alltoall staggered_exits");
-                on(NAME, Cases::new("finalize_while_connecting")).ranks(3).pass(On::Adapter);
+                // Nobody receives its messages, so it may warn.
+                let cases = on(NAME, Cases::new("finalize_while_connecting")).ranks(3);
+                cases.verify(On::Adapter.run(&cases.job));
             }
 
             #[test]
