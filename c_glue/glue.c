@@ -198,6 +198,7 @@ GlueRuntime glue_runtime(void)
     const bool *is_fault_tolerant = glue_symbol("ompi_ftmpi_enabled");
     return (GlueRuntime){
         .is_fault_tolerant = NULL != is_fault_tolerant && *is_fault_tolerant,
+        .is_single_threaded = !opal_uses_threads && 0 == integer_or("ompi_mpi_thread_provided", -1),
         .is_finalizing = PAST_COMM_SELF_DESTRUCT == state,
         .is_finalized = 0 == integer_or("ompi_instance_count", FINALIZE_COMPLETED != state)};
 }

@@ -38,6 +38,8 @@ static ompi_osc_base_module_t inner;
 static bool watches_calls;
 
 #define NO_RANK (-1)
+/* Stands for the caller, whose rank is not at hand. */
+#define OWN_RANK INT32_MAX
 #define BUFFER(name) void *name, int name##_count, datatype_t *name##_type
 #define BUFFER_OF(name) name, name##_count, name##_type
 #define AT int rank, ptrdiff_t offset
@@ -72,6 +74,8 @@ static bool watches_calls;
     X(unlock, rank, (int rank, window_t *win), (rank, win))                                        \
     X(flush, rank, (int rank, window_t *win), (rank, win))                                         \
     X(flush_local, rank, (int rank, window_t *win), (rank, win))                                   \
+    X(win_attach, OWN_RANK, (window_t *win, void *base, size_t size), (win, base, size))           \
+    X(win_detach, OWN_RANK, (window_t *win, const void *base), (win, base))                        \
     X(lock_all, NO_RANK, (int hints, window_t *win), (hints, win))                                 \
     X(unlock_all, NO_RANK, (window_t *win), (win))                                                 \
     X(flush_all, NO_RANK, (window_t *win), (win))                                                  \

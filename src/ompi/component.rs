@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use super::offered::GlueHooks;
 use super::sys::{self, Module};
 use super::{
-    cache, fault_tolerance, guard, module, parameters, progress, report, staging, start, stop,
+    fault_tolerance, guard, hooks, module, parameters, progress, report, staging, start, stop,
 };
 use crate::settings::{self, Settings};
 
@@ -23,7 +23,7 @@ const MARKER: &CStr = match CStr::from_bytes_with_nul(
 
 const HOOKS: GlueHooks = GlueHooks {
     read_counter: parameters::read_counter,
-    release_memory: cache::release_memory,
+    release_memory: hooks::release_memory,
     enter_window: fault_tolerance::enter_window,
     leave_window: fault_tolerance::leave_window,
     before_free: staging::before_free,

@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,7 +15,7 @@ use super::refusals::{self, Request};
 use super::sys::{self, Endpoint, Module, RawHandle};
 use super::{cache, guard, progress, report, staging, state, truncation};
 use crate::protocol::fault::DeviceError;
-use crate::rcache::{Access, Cache, Charge, Entry, Keys, Refusal, pages_of};
+use crate::rcache::{Access, Cache, Charge, Entry, Keys, Refusal, is_read_only, pages_of};
 
 /// A shorter message is copied sooner than its memory is registered and released.
 const MIN_UNCACHED_BYTES: usize = 256 << 10;
@@ -104,7 +103,6 @@ pub struct Handle {
     public: Public,
     pub purpose: Purpose,
     address: usize,
-    bytes: usize,
     pub entry: Arc<Entry>,
     /// The registered address: `address`, or that of the copy of a buffer on an accelerator.
     host_address: usize,
@@ -147,10 +145,6 @@ impl Handle {
     pub unsafe fn from_raw<'a>(raw: *mut RawHandle) -> Option<&'a Self> {
         // SAFETY: by the caller's promise.
         unsafe { raw.cast::<Self>().as_ref() }
-    }
-
-    pub fn pages(&self) -> Range<usize> {
-        pages_of(self.address, self.bytes)
     }
 
     /// Where the device finds `local`, which is elsewhere only if that is on an accelerator.
@@ -245,16 +239,7 @@ fn register(request: Request, is_on_accelerator: bool) -> Option<Handle> {
     };
     refusals::note_grant();
     let (public, own_pages) = (Public::of(&entry), Mutex::default());
-    Some(Handle {
-        public,
-        purpose,
-        address,
-        bytes,
-        entry,
-        host_address,
-        _host_copy: host_copy,
-        own_pages,
-    })
+    Some(Handle { public, purpose, address, entry, host_address, _host_copy: host_copy, own_pages })
 }
 
 /// `None` for a message that is better copied.
@@ -262,7 +247,7 @@ fn acquire(request: Request) -> Result<Option<Arc<Entry>>, Refusal> {
     let (pages, (access, charge)) =
         (pages_of(request.address, request.bytes), request.purpose.terms());
     let acquire = |cache: &Cache| {
-        if let Some(entry) = cache.find(&pages, access) {
+        if let Some(entry) = cache.find(&pages, access, cache::log(cache)) {
             return Ok(Some(entry));
         }
         let watch = cache.watch(&pages);
@@ -276,7 +261,7 @@ fn acquire(request: Request) -> Result<Option<Arc<Entry>>, Refusal> {
         match unsafe { cache.register(&pages, access, charge, watch) } {
             // A window on memory that cannot be written still serves gets.
             Err(Refusal::Device(DeviceError { errno: libc::EFAULT, .. }))
-                if access == Access::Atomic =>
+                if access == Access::Atomic && is_read_only(&pages) =>
             {
                 // SAFETY: as above, with less access.
                 unsafe { cache.register(&pages, Access::Read, charge, None) }

@@ -14,6 +14,7 @@ mod dynamic_lock;
 mod fault_tolerance;
 mod handle;
 mod helper;
+mod hooks;
 mod module;
 mod offered;
 mod one_sided;
@@ -28,6 +29,7 @@ mod start;
 mod state;
 mod stop;
 mod sys;
+mod threads;
 mod truncation;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

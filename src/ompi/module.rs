@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use super::sys::{self, Module};
 use super::{
     component, fault_tolerance, guard, handle, one_sided, procs, progress, send, state, stop,
-    truncation,
+    threads, truncation,
 };
 use crate::protocol::budget::Plan;
 use crate::settings::ModuleSettings;
@@ -100,6 +100,7 @@ extern "C" fn register_error(
     // after its first add_procs, which would undo this.
     // SAFETY: the function is the component's own, which Open MPI unregisters.
     unsafe { sys::glue_poll_often(Some(progress::progress)) };
+    threads::count_the_runtimes();
     // SAFETY: every framework is open by now, and the program has no window yet.
     unsafe { sys::glue_wrap_windows(fault_tolerance::is_on()) };
     sys::OPAL_SUCCESS

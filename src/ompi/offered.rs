@@ -38,6 +38,8 @@ pub struct GlueProcess {
 pub struct GlueRuntime {
     /// Whether the job runs under ULFM.
     pub is_fault_tolerant: bool,
+    /// Whether the program has promised to run one thread.
+    pub is_single_threaded: bool,
     /// Whether `MPI_Finalize` is past the point at which the program can communicate.
     pub is_finalizing: bool,
     /// Whether the world and every MPI Session are finalized.

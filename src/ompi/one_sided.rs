@@ -153,10 +153,10 @@ impl Callback {
         }
         let target = fault_tolerance::current_target();
         self.extras().window = Some((action, target));
-        // An atomic with no result releases a lock, which a living rank may be waiting for.
-        let is_release = self.local.is_null();
+        // An atomic may take or release a lock, which a living rank must see or miss in pairs.
+        let is_atomic = matches!(action, Action::Atomic(_));
         let is_doomed =
-            fault_tolerance::is_dead(peer) || (!is_release && fault_tolerance::has_failed(target));
+            fault_tolerance::is_dead(peer) || (!is_atomic && fault_tolerance::has_failed(target));
         if is_doomed {
             fault_tolerance::note_failure(target);
         }
@@ -274,16 +274,16 @@ pub unsafe extern "C" fn get(
         let mut callback =
             Callback::new(endpoint, (local, local_handle), (function, context, data));
         let (peer, handle) = (peer_of(endpoint), Handle::from_raw(local_handle));
-        match handle.map(|handle| (handle, handle.purpose)) {
-            Some((handle, Purpose::Receive)) => {
-                match truncation::limit_get(handle, data, local, bytes) {
+        match handle.map(|handle| handle.purpose) {
+            Some(Purpose::Receive) => {
+                match truncation::room_bytes(data, local, bytes) {
                     Some(room_bytes) => bytes = room_bytes,
                     // ob1 then copies.
                     None => return sys::OPAL_ERR_NOT_SUPPORTED,
                 }
             }
             // A program's get through the staging buffer names that buffer in `data`.
-            Some((_, Purpose::Window)) if data.is_null() => {
+            Some(Purpose::Window) if data.is_null() => {
                 dynamic_lock::note_read(peer, remote_address)
             }
             _ => {}

@@ -20,8 +20,8 @@ pub struct Request {
 }
 
 thread_local! {
-    /// The last request, if it was refused, less the pieces of it that have been asked for since.
-    static REFUSED: Cell<Option<Request>> = const { Cell::new(None) };
+    /// The last request, if it was refused, and how much of it has been asked for since in pieces.
+    static REFUSED: Cell<Option<(Request, usize)>> = const { Cell::new(None) };
     /// When a run of hopeless refusals began, and its length.
     static RUN: Cell<Option<(Instant, u32)>> = const { Cell::new(None) };
 }
@@ -29,13 +29,13 @@ thread_local! {
 /// Refused a whole receive buffer, ob1 asks for it again in pieces of `btl_get_limit`. The sender
 /// never completes if some pieces are then read and others copied, so all must be refused.
 pub fn is_piece_of_refused_receive(request: Request) -> bool {
-    let Some(rest) = REFUSED.get() else { return false };
-    let is_piece = (request.purpose, rest.purpose) == (Purpose::Receive, Purpose::Receive)
-        && request.address == rest.address
-        && request.bytes <= rest.bytes;
+    let Some((whole, asked_bytes)) = REFUSED.get() else { return false };
+    // In a truncated receive, the pieces past the buffer's end all start there.
+    let is_piece = (request.purpose, whole.purpose) == (Purpose::Receive, Purpose::Receive)
+        && (whole.address..=whole.address + asked_bytes).contains(&request.address)
+        && request.bytes <= whole.bytes - asked_bytes;
     if is_piece {
-        let (address, bytes) = (rest.address + request.bytes, rest.bytes - request.bytes);
-        REFUSED.set((bytes > 0).then_some(Request { address, bytes, ..rest }));
+        REFUSED.set(Some((whole, asked_bytes + request.bytes)));
     }
     is_piece
 }
@@ -48,7 +48,7 @@ pub fn note_grant() {
 /// Says whether the caller is stuck. One that cannot copy asks until it is granted, which is never
 /// if no transfer holds memory that could come free.
 pub fn note_refusal(request: Request, is_memory_coming: impl FnOnce() -> bool) -> bool {
-    REFUSED.set(Some(request));
+    REFUSED.set(Some((request, 0)));
     let insists = !matches!(request.purpose, Purpose::Send | Purpose::Receive);
     let longer = || RUN.get().map_or((Instant::now(), 1), |(since, count)| (since, count + 1));
     RUN.set((insists && !is_memory_coming()).then(longer));

@@ -85,6 +85,9 @@ fn describe_ports(survey: &Survey, settings: &Settings) {
             Ok(capabilities) => format!("using {}", capabilities.port),
             Err(reason) => format!("not using {}: {reason}", finding.name),
         });
+        for quirk in &finding.quirks {
+            report::verbose(|| format!("{}: {quirk}", finding.name));
+        }
     }
     // With no port left, the reason for stepping aside says it all.
     let has_port = survey.ports.iter().any(|finding| finding.verdict.is_ok());

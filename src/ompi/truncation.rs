@@ -11,8 +11,9 @@ use std::{ptr, slice};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::descriptor::Descriptor;
-use super::handle::{Handle, Public};
+use super::handle::Public;
 use super::{cache, report, sys};
+use crate::rcache::pages_of;
 
 /// ob1's `MCA_PML_OB1_HDR_TYPE_PUT`.
 pub const PUT_TAG: u8 = sys::MCA_BTL_TAG_PML as u8 + 8;
@@ -46,31 +47,22 @@ pub fn can_be_seen() -> bool {
     REQUESTS_MATCH.load(Relaxed)
 }
 
+/// How much of a transfer into a receive buffer to carry out, or `None` if that cannot be told.
+///
 /// # Safety
 ///
 /// `fragment` is the object that ob1 has given for a transfer into `local`.
-unsafe fn room_bytes(fragment: *const c_void, local: *const c_void, bytes: usize) -> Option<usize> {
-    // SAFETY: by the caller's promise, and the layout has been checked.
-    let room = can_be_seen().then(|| unsafe { sys::glue_receive_room(fragment, local, bytes) })?;
-    usize::try_from(room).ok().map(|room| room.min(bytes))
-}
-
-/// How much of ob1's get to carry out, or `None` if that cannot be told.
-///
-/// # Safety
-///
-/// The arguments are those of a get into a receive buffer.
-pub unsafe fn limit_get(
-    handle: &Handle,
+pub unsafe fn room_bytes(
     fragment: *const c_void,
     local: *const c_void,
     bytes: usize,
 ) -> Option<usize> {
-    // SAFETY: by the caller's promise.
-    let room_bytes = unsafe { room_bytes(fragment, local, bytes) }?;
+    // SAFETY: by the caller's promise, and the layout has been checked.
+    let room = can_be_seen().then(|| unsafe { sys::glue_receive_room(fragment, local, bytes) })?;
+    let room_bytes = usize::try_from(room).ok()?.min(bytes);
     if room_bytes < bytes {
         // The registration runs on into pages that the program was free to change meanwhile.
-        cache::with(|cache| cache.forget(&handle.pages()));
+        cache::with(|cache| cache.forget(&pages_of(local.addr(), bytes)));
     }
     Some(room_bytes)
 }

@@ -8,19 +8,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const CAPACITY: usize = 512;
 
-pub struct Changes(Mutex<Log>);
+pub struct Changes(Mutex<Ranges>);
 
-pub struct Log {
+pub struct Ranges {
     ranges: [Range<usize>; CAPACITY],
     count: usize,
 }
 
 impl Changes {
     pub const fn new() -> Self {
-        Self(Mutex::new(Log { ranges: [const { 0..0 }; CAPACITY], count: 0 }))
+        Self(Mutex::new(Ranges { ranges: [const { 0..0 }; CAPACITY], count: 0 }))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Log> {
+    pub fn lock(&self) -> MutexGuard<'_, Ranges> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -38,9 +38,12 @@ impl Default for Changes {
     }
 }
 
-impl Log {
+impl Ranges {
     /// A full log widens its last range, which drops more than it must and misses nothing.
     pub fn push(&mut self, range: Range<usize>) {
+        if self.ranges[..self.count].last() == Some(&range) {
+            return;
+        }
         if let Some(free) = self.ranges.get_mut(self.count) {
             *free = range;
             self.count += 1;

@@ -23,6 +23,7 @@ pub enum Kind {
 pub struct Mapping {
     pub range: Range<usize>,
     pub kind: Kind,
+    pub is_writable: bool,
 }
 
 /// The mappings that cover `range`, whole and in order. A gap comes as an inaccessible one.
@@ -36,8 +37,11 @@ fn select(mut all: impl Iterator<Item = Mapping>, range: &Range<usize>) -> Vec<M
     let (mut found, mut next) = (Vec::new(), range.start);
     while next < range.end {
         let mapping = all.find(|it| it.range.end > next).filter(|it| it.range.start <= next);
-        let mapping =
-            mapping.unwrap_or(Mapping { range: next..range.end, kind: Kind::Inaccessible });
+        let mapping = mapping.unwrap_or(Mapping {
+            range: next..range.end,
+            kind: Kind::Inaccessible,
+            is_writable: false,
+        });
         next = mapping.range.end;
         found.push(mapping);
     }
@@ -55,7 +59,11 @@ fn parse(line: &str) -> Option<Mapping> {
         _ => Kind::Inaccessible,
     };
     let address = |text| usize::from_str_radix(text, 16).ok();
-    Some(Mapping { range: address(start)?..address(end)?, kind })
+    Some(Mapping {
+        range: address(start)?..address(end)?,
+        kind,
+        is_writable: permissions.contains('w'),
+    })
 }
 
 /// Where the program's zeroed static variables begin. The page there is the last of its file's

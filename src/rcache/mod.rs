@@ -35,12 +35,20 @@ const MAX_ENTRIES: usize = 4096;
 const MAX_UNWATCHABLE: usize = 16;
 const UNWATCHABLE_USES: u32 = 64;
 
-/// Who reports changed pages. With neither, nothing is cached.
+/// Who reports changed pages.
 pub struct Sources {
     pub changes: &'static Changes,
     pub monitor: Option<Monitor>,
     /// Whether hooks in the C library report to `changes`, and are trusted where the monitor is blind.
-    pub has_hooks: bool,
+    pub trusts_hooks: bool,
+}
+
+/// What is known of the log of changes, when an entry is looked up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Log {
+    Complete,
+    /// It may lack what [`Monitor::is_watching`] describes, so a hit must ask the kernel.
+    MayLag,
 }
 
 pub struct Limits {
@@ -78,6 +86,10 @@ pub fn pages_of(address: usize, bytes: usize) -> Range<usize> {
     address & mask..address.saturating_add(bytes.max(1)).saturating_add(!mask) & mask
 }
 
+pub fn is_read_only(pages: &Range<usize>) -> bool {
+    mappings::covering(pages).iter().any(|mapping| !mapping.is_writable)
+}
+
 impl Cache {
     pub fn new(registrar: Registrar, sources: Sources, limits: Limits) -> Self {
         let limit_bytes = limits.locked_bytes.unwrap_or(usize::MAX);
@@ -107,22 +119,25 @@ impl Cache {
     }
 
     /// A cached entry that covers `pages` as they are now.
-    pub fn find(&self, pages: &Range<usize>, access: Access) -> Option<Arc<Entry>> {
-        let entry = self.lock().find(pages, access)?;
+    pub fn find(&self, pages: &Range<usize>, access: Access, log: Log) -> Option<Arc<Entry>> {
+        let find = || self.update(|contents, _| contents.find(pages, access));
+        let entry = find()?;
+        if log == Log::Complete {
+            return Some(entry);
+        }
         let mut parts = entry.watched.iter().map(|part| intersection(part, pages));
         if !parts.all(|part| part.is_empty() || self.is_watching(&part)) {
             self.forget(pages);
             return None;
         }
         // Only now is the log known to be complete.
-        let found = self.update(|contents, _| contents.find(pages, access));
-        found.filter(|found| Arc::ptr_eq(found, &entry))
+        find().filter(|found| Arc::ptr_eq(found, &entry))
     }
 
     /// Arranges to hear of changes to `pages`, if that can be done.
     pub fn watch(&self, pages: &Range<usize>) -> Option<Watch> {
-        let Sources { monitor, has_hooks, .. } = &self.sources;
-        if (monitor.is_none() && !has_hooks) || self.lock().is_known_unwatchable(pages) {
+        let Sources { monitor, trusts_hooks, .. } = &self.sources;
+        if (monitor.is_none() && !trusts_hooks) || self.lock().is_known_unwatchable(pages) {
             return None;
         }
         let mut mappings = mappings::covering(pages);
@@ -132,7 +147,7 @@ impl Cache {
         let Some(blind) = mappings.iter().find(|mapping| !self.watch_mapping(mapping)) else {
             return Some(Watch(mappings.iter().map(|it| intersection(&it.range, pages)).collect()));
         };
-        if *has_hooks && mappings.iter().all(|mapping| mapping.kind != Kind::Inaccessible) {
+        if *trusts_hooks && mappings.iter().all(|mapping| mapping.kind != Kind::Inaccessible) {
             return Some(Watch(Vec::new()));
         }
         self.lock().note_unwatchable(blind.range.clone());
@@ -141,12 +156,15 @@ impl Cache {
 
     fn watch_mapping(&self, mapping: &Mapping) -> bool {
         let Some(monitor) = self.sources.monitor.as_ref() else { return false };
-        mapping.kind == Kind::Anonymous
-            && (monitor.is_watching(&mapping.range) || {
-                // Entries from an earlier mapping here must not pass for watched again.
-                self.forget(&mapping.range);
-                monitor.watch(&mapping.range)
-            })
+        if mapping.kind != Kind::Anonymous {
+            return false;
+        }
+        // Entries from an earlier mapping here must not pass for watched again.
+        if !monitor.is_watching(&mapping.range) {
+            self.forget(&mapping.range);
+        }
+        // Even if it seems to be watched, since only this tells another userfaultfd from ours.
+        monitor.watch(&mapping.range)
     }
 
     fn is_watching(&self, range: &Range<usize>) -> bool {

@@ -44,7 +44,7 @@ pub const RETIRED: &[(&[&str], &str)] = &[
     ),
     (
         &["rcache", "reg_mru_len", "allow_max_memory_registration", "abort_not_enough_reg_mem"],
-        "registrations use Open MPI's grdma cache, and messages are copied when one fails",
+        "the registration cache sizes itself, and messages are copied when one fails",
     ),
     (
         &["btls_per_lid", "max_lmc", "enable_apm_"],
@@ -56,7 +56,7 @@ pub const RETIRED: &[(&[&str], &str)] = &[
     (&["connect_udcm_", "connect_rdmacm_"], "use cpc_include and connect_timeout"),
     (
         &["cuda_", "want_cuda_gdr", "have_cuda_gdr", "have_driver_gdr"],
-        "GPU memory is not supported",
+        "GPU memory is copied through the host",
     ),
     (&["atomic_flags"], "atomics follow the device; see flags and software_atomics"),
     (

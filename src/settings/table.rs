@@ -183,7 +183,8 @@ parameters! {
     connect_rdmacm_port = "0", level 6, openib [connect_rdmacm_port],
     set!(settings.ports.listen_port, |text| whole(text, 0..=u16::MAX)?);
 
-    /// Seconds for which a connection request is retried.
+    /// Seconds of running time for which a connection request is retried. It is extended while the
+    /// peer's device answers.
     connect_timeout = "60", level 3, openib [],
     set!(settings.transport.connect_timeout, |text| timeout(text)?);
 
@@ -192,7 +193,8 @@ parameters! {
     probe_interval = "10", level 3, openib [],
     set!(settings.transport.probe_interval, |text| interval(text)?);
 
-    /// Seconds for which finalize waits for accepted sends to leave.
+    /// Seconds for which finalize waits for a peer that does not answer. A live peer is waited for
+    /// until it has taken its messages.
     close_timeout = "10", level 6, openib [],
     set!(settings.transport.close_timeout, |text| timeout(text)?);
 
@@ -279,8 +281,8 @@ parameters! {
     max_hw_msg_size = "1g", level 6, openib [max_hw_msg_size],
     set_max_hw_msg_size;
 
-    /// The least message that Open MPI pipelines when registrations are not cached. By default
-    /// none is, unless the cache is off and locked memory is unlimited.
+    /// The least message that Open MPI pipelines by puts, when mpi_leave_pinned is 0 or its
+    /// buffer is not registered. By default none is.
     min_rdma_pipeline_size = "auto", level 6, openib [min_rdma_pipeline_size],
     set!(settings.module.min_rdma_pipeline_size, |text| Some(whole(text, 0..=usize::MAX)?));
 

@@ -4,16 +4,16 @@ use bed::OpenMpi;
 
 use crate::network::assert_stopped_saying;
 use crate::outages::within;
-use crate::stage::{Cases, DEBIAN_13_MPI, On, both_series, take_turn};
+use crate::stage::{Cases, DEBIAN_13_MPI, On, both_series, on_beds, take_turn};
 
 const IMPATIENT: &str = "ib_timeout=12 probe_interval=0.1 connect_timeout=1.5";
 
-fn survive(line: &str) {
+fn survive(on: On, line: &str) {
     let cases = within(40, Cases::under(&DEBIAN_13_MPI, line)).ranks(3).set(IMPATIENT);
     let job = cases.job.mpirun_args(["--with-ft", "ulfm"]);
     let _turn = take_turn();
     // The launcher's fence in MPI_Finalize sometimes waits for the dead rank, so that is not awaited.
-    let running = job.start(On::Adapter.bed()).unwrap();
+    let running = job.start(on.bed()).unwrap();
     running.wait_for("survived").unwrap();
     let stderr = running.stderr();
     let mut errors = stderr.lines().filter(|line| line.contains("btl_verbs:"));
@@ -25,12 +25,17 @@ fn survive(line: &str) {
 
 #[test]
 fn a_send_that_fails_after_open_mpi_gave_it_up_harms_no_survivor() {
-    survive("count=200 die_during_first_send");
-    survive("count=200 die_during_first_isend");
+    survive(On::Adapter, "count=200 die_during_first_send");
+    survive(On::Adapter, "count=200 die_during_first_isend");
 }
 
 #[test]
-fn a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living() {
+fn locking_a_dead_rank_fails_and_leaves_the_other_locks_sound() {
+    survive(On::TwoNodeAdapter, "count=5 lock_a_dead_rank");
+}
+
+on_beds!(a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living: two_node_adapter; full adapter);
+fn a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living(on: On) {
     for case in [
         "largest=8 die_under_a_put",
         "die_under_a_put",
@@ -38,7 +43,7 @@ fn a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living() {
         "die_under_a_get",
         "largest=8 die_under_an_atomic",
     ] {
-        survive(&format!("count=5 {case}"));
+        survive(on, &format!("count=5 {case}"));
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use bed::{Command, Host, OpenMpi, Output};
 use serde_json::Value;
 
-use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, program, take_turn};
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, library, program, take_turn};
 
 /// The release build, which a guest runs many times faster.
 pub static BTL_VERBS: LazyLock<PathBuf> =
@@ -274,4 +274,19 @@ fn a_tune_file_gets_the_verdict_that_open_mpi_5_gives_it() {
         let output = bed.run(&mpirun).unwrap();
         assert_eq!(output.success(), verdict.output.success(), "{text:?}: {output}");
     }
+}
+
+#[test]
+fn it_says_which_memory_stays_registered() {
+    let denial = library(&HOST_MPI, "deny_userfaultfd.c");
+    let denied = |arguments| doctor(arguments).env("LD_PRELOAD", &denial);
+    let _turn = take_turn();
+    examine(On::Host, doctor("")).finds("ok", "cache", &["watched by userfaultfd"]);
+    examine(On::Host, doctor("--mca mpi_leave_pinned 0")).finds("ok", "cache", &["nothing stays"]);
+    examine(On::Host, denied("")).finds(
+        "warning",
+        "cache",
+        &["not permitted", "seccomp", "copied"],
+    );
+    examine(On::Host, denied("--mca mpi_leave_pinned true")).finds("warning", "cache", &["hooks"]);
 }

@@ -106,3 +106,10 @@ fn puts_and_gets_may_exceed_what_is_left_for_transfers() {
     let cases = limited_on_the_adapter(8 * MIB, "largest=4500000 created_window");
     assert_used(&cases.summary(On::Adapter), "puts gets registration_failures");
 }
+
+#[test]
+fn a_truncated_message_that_is_got_in_pieces_stays_within_its_buffer() {
+    let sizes = (1..=12).map(|step| format!("largest={} large_truncation ", step * 50_000));
+    let summary = limited_on_the_adapter(MIB, &sizes.collect::<String>()).summary(On::Adapter);
+    assert_used(&summary, "gets registration_failures");
+}

@@ -34,6 +34,11 @@ fn remapped_buffers_carry_fresh_bytes(on: On) {
 }
 
 #[test]
+fn remapped_buffers_carry_fresh_bytes_without_open_mpis_hooks() {
+    assert_used(&every_remap(&HOST_MPI).mca("memory", "^patcher").summary(On::SoftRoce), "gets");
+}
+
+#[test]
 fn remapped_buffers_carry_fresh_bytes_without_userfaultfd() {
     let summary = without_userfaultfd(every_remap(&HOST_MPI)).summary(On::SoftRoce);
     assert_used(&summary, "gets unwatched_buffers");
@@ -107,6 +112,23 @@ fn a_reused_buffer_is_registered_once(on: On) {
         let counts = ["gets", "registrations"].map(|counter| report.during(case, 0, counter));
         assert_eq!(counts, [20, 2], "{case}");
     }
+}
+
+#[test]
+fn a_hit_makes_a_system_call_only_if_there_may_be_other_threads() {
+    for mpi in both_series() {
+        for (threads, registrations) in [("", 2), ("threads", 2 + 2 * 10)] {
+            let line = format!("{threads} count=10 reused_buffers_with_no_answer_from_the_kernel");
+            let summary = Cases::under(mpi, &line).summary(On::Adapter);
+            assert_eq!(summary.rank(0).counter("registrations"), registrations, "{line}");
+        }
+    }
+}
+
+#[test]
+fn a_mapping_that_another_userfaultfd_has_is_not_cached() {
+    let summary = Cases::new("remap_under_another_userfaultfd").summary(On::Adapter);
+    assert_eq!(summary.rank(0).counter("registrations"), 2 * 3);
 }
 
 #[test]

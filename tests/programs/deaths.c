@@ -93,6 +93,26 @@ static void die_under(int (*operation)(int rank)) {
     go_on();
 }
 
+/* An exclusive lock also takes a count on a living rank, which must be given back. */
+CASE_OF_KIND(lock_a_dead_rank, ENDS_THE_JOB) {
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Win_create(&result, sizeof result, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+    MPI_Barrier(WORLD);
+    if (job.rank == 2) {
+        usleep(200000);
+        raise(SIGKILL);
+    }
+    CHECK(is_process_failure(MPI_Recv(NULL, 0, MPI_BYTE, 2, 0, WORLD, MPI_STATUS_IGNORE)));
+    for (int round = 0; job.rank == 0 && round < 3; round++) {
+        CHECK(is_process_failure(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 2, 0, window)));
+        CHECK(is_process_failure(MPI_Win_unlock(2, window)));
+        CHECK(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window) == MPI_SUCCESS);
+        CHECK(MPI_Win_unlock(1, window) == MPI_SUCCESS);
+    }
+    go_on();
+}
+
 CASE_OF_KIND(die_under_a_put, ENDS_THE_JOB) { die_under(put); }
 CASE_OF_KIND(die_under_a_get, ENDS_THE_JOB) { die_under(get); }
 CASE_OF_KIND(die_under_an_atomic, ENDS_THE_JOB) { die_under(add); }

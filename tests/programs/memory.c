@@ -2,9 +2,15 @@
  * would send the old bytes, or receive into pages that the process no longer has. */
 #include "cases.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -179,6 +185,34 @@ CASE(remap_by_another_process) { pass_and_replace_in_file(MAP_SHARED, remove_in_
 
 static void pass_repeatedly(char *outgoing, char *incoming, size_t bytes) {
     for (int round = 0; round < job.count; round++) pass_along(outgoing, incoming, bytes, round);
+}
+
+/* From the second round on, the kernel would deny that the buffers are watched. */
+CASE(reused_buffers_with_no_answer_from_the_kernel) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, UFFDIO_CONTINUE, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOENT),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    char *outgoing = map_at(NULL, job.largest), *incoming = map_at(NULL, job.largest);
+    pass_along(outgoing, incoming, job.largest, 0);
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){LENGTH(steps), steps}) == 0);
+    pass_repeatedly(outgoing, incoming, job.largest);
+}
+
+/* The mapping is another userfaultfd's, so its events would never reach the cache. */
+CASE(remap_under_another_userfaultfd) {
+    char *pages = map_at(NULL, 2 * job.largest);
+    int other = syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
+    struct uffdio_register request = {{(uintptr_t)pages, 2 * job.largest}, UFFDIO_REGISTER_MODE_WP, 0};
+    CHECK(ioctl(other, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}) == 0);
+    CHECK(ioctl(other, UFFDIO_REGISTER, &request) == 0);
+    pass_and_replace_in(pages, pages + job.largest, discard_by_system_call);
+    close(other);
 }
 
 CASE(reused_shared_buffers) {

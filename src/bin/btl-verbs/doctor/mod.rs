@@ -1,5 +1,6 @@
 //! `btl-verbs doctor`: everything on one host that decides whether a job runs over RDMA.
 
+mod cache;
 mod device;
 mod estimate;
 mod plugin;
@@ -62,6 +63,7 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
         }
     }
     if let Ok(open_mpi) = &open_mpi {
+        cache::examine(open_mpi, &sources, &mut report);
         selection::examine_choice(open_mpi, &sources, &mut report);
         if let (Some(plugin), true) = (plugin, report.is_ready()) {
             report.mpirun = Some(selection::mpirun_line(open_mpi, &plugin, &arguments.sources));
