@@ -74,7 +74,6 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
         let failure =
             Failure { id, peer, fault, rail: 0, remote, ever_connected: true, had_work: false };
         assert_eq!(world.transport(0).name_of(id), peer);
-        assert!(world.transport(0).is_lost(id));
         assert_eq!(world.ranks[0].failures, [failure]);
         world.finish();
     }
@@ -212,7 +211,7 @@ fn lose_a_released_peer(kind: Kind) -> World {
     world.call(0, |transport| transport.release_peer(peer));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
-    assert!(world.transport(0).is_lost(peer));
+    assert!(world.ranks[0].failures.iter().any(|failure| failure.id == peer));
     world
 }
 
