@@ -236,14 +236,17 @@ impl Fabric for Verbs {
             receive_depth,
             inline_bytes: spec.inline_bytes,
         };
-        let rail = &self.rails[spec.rail];
         let owned = loop {
-            match OwnedQp::new(&rail.device, parts.clone()) {
+            match OwnedQp::new(&self.rails[spec.rail].device, parts.clone()) {
                 // Parked queue pairs may hold what the device has run out of.
-                Err(_) if self.parked.release_oldest() => {}
+                Err(_) if self.parked.len() > 0 => {
+                    (0..self.rails.len()).for_each(|rail| self.save_completions(rail));
+                    self.parked.release_oldest();
+                }
                 made => break Arc::new(made?),
             }
         };
+        let rail = &self.rails[spec.rail];
         owned.apply(rail.initialize())?;
         let handshake = Handshake::NotBegun;
         Ok(QueuePair {

@@ -24,9 +24,8 @@ impl Parked {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Destroys the oldest, and says whether there was one.
-    pub fn release_oldest(&self) -> bool {
-        self.lock().pop_front().is_some()
+    pub fn release_oldest(&self) {
+        self.lock().pop_front();
     }
 
     pub fn len(&self) -> usize {

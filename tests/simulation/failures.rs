@@ -211,7 +211,7 @@ fn lose_a_released_peer(kind: Kind) -> World {
     world.call(0, |transport| transport.release_peer(peer));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
-    assert!(world.ranks[0].failures.iter().any(|failure| failure.id == peer));
+    assert!(world.queue_pairs(0).is_empty());
     world
 }
 

@@ -159,3 +159,31 @@ fn a_killed_process_on_a_live_host_is_reported_after_ten_rejections() {
         world.finish();
     }
 }
+
+#[test]
+fn a_whole_job_may_be_stopped_while_it_connects_to_close() {
+    for kind in Kind::ALL {
+        for events in 0..40 {
+            let mut world = World::new(&Setup::new(kind, 2).seed(events));
+            world.act(0, Step::send(1, 8));
+            world.act(0, Step::Close);
+            world.run_events(events as usize);
+            world.stop(0, Duration::from_secs(75));
+            world.stop(1, Duration::from_secs(76));
+            world.run();
+            assert_eq!(world.ledger.arrived((0, 1)), 1, "{kind:?}, {events}");
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_waited_for_after_a_request_that_could_not_be_made() {
+    let mut world = World::new(&small(Kind::Roce));
+    world.stop(1, STOP);
+    world.act(0, Step::send(1, 8));
+    world.fail_next_call(0);
+    world.run();
+    assert_eq!(world.ledger.arrived((0, 1)), 1);
+    world.finish();
+}

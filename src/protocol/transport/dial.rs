@@ -208,8 +208,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         // On InfiniBand and RoCE, rdma_cm ends a request that nobody receives or listens for, and
         // the peer's kernel asks for more time for one that its process has yet to read.
         let is_timed = route.port.method == Method::Rdmacm && !self.rails[route.rail].is_iwarp;
-        let has_not_failed = dial.last_fault == Fault::Unanswered;
-        is_timed && has_not_failed && has_long_waited && waited < Some(MAX_RDMACM_WAIT)
+        let has_timed_out = dial.last_fault.is_silence() && dial.last_fault != Fault::Unanswered;
+        is_timed && !has_timed_out && has_long_waited && waited < Some(MAX_RDMACM_WAIT)
     }
 
     /// An open lane to the peer on the rail that `role` takes. While there is a dial it is probed.

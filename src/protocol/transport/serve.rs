@@ -86,9 +86,9 @@ impl Helper {
 
     /// The time for which the process has run. A call that blocked on a dead host looks like a
     /// stop, and must still bring the deadline nearer, so up to a quarter of that is counted.
-    fn running_time(&mut self, now: Duration, connect_timeout: Duration) -> Duration {
+    fn running_time(&mut self, now: Duration, dial_timeout: Duration) -> Duration {
         let may_have_blocked = std::mem::take(&mut self.may_have_blocked);
-        let counted = if may_have_blocked { connect_timeout / 4 } else { MAX_LATENESS };
+        let counted = if may_have_blocked { dial_timeout / 4 } else { MAX_LATENESS };
         if let Some(due) = self.due {
             self.stopped += now.saturating_sub(due + counted);
         }
@@ -101,7 +101,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// start, and whenever the fabric wakes the helper or has a signal. `now` never goes back.
     pub fn serve(&mut self, now: Duration, may_have_signals: bool) -> Option<Duration> {
         self.helper.is_awake = true;
-        let now = self.helper.running_time(now, self.plan.config.connect_timeout);
+        let now = self.helper.running_time(now, self.dial_timeout());
         let (mut signals, mut dials) = (0, 0);
         while (may_have_signals || self.helper.is_behind)
             && signals < STEPS_PER_CALL
