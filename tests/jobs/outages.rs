@@ -206,11 +206,15 @@ fn fault_tolerant_survivors_go_on_when_only_the_transport_sees_the_death() {
 
 #[test]
 fn fault_tolerant_survivors_go_on_when_the_launcher_sees_the_death_too() {
-    let cases = fault_tolerant();
+    // The launcher's fence in MPI_Finalize sometimes waits for the dead rank.
+    let cases = fault_tolerant().mca("async_mpi_finalize", 1);
     let _turn = take_turn();
     let job = Held::start(&cases, On::Adapter.bed());
     job.release();
     let output = job.output();
     assert!(output.stdout.contains("survived\npassed ") && !output.timed_out, "{output}");
-    assert!(complaints(&output).iter().all(|line| line.contains("lost rank 2")), "{output}");
+    // The device may give up on the victim before finalize, or during it.
+    let reports = ["lost rank 2", "messages to rank 2 may not have arrived"];
+    let is_of_the_victim = |line: &str| reports.iter().any(|report| line.contains(report));
+    assert!(complaints(&output).iter().all(|line| is_of_the_victim(line)), "{output}");
 }
