@@ -48,6 +48,8 @@ fn build() -> Result<(), String> {
     let mut glue = cc::Build::new();
     glue.files(GLUE.map(|name| format!("c_glue/{name}.c")));
     glue.std("gnu11").flag("-fvisibility=hidden").flags(&flags);
+    // An undeclared function is taken to return an int, which cuts a pointer in half.
+    glue.flag("-Werror=implicit-function-declaration").flag("-Werror=int-conversion");
     glue.try_compile("glue").map_err(|error| error.to_string())?;
 
     // Open MPI's functions are bound on first use, so that the wrong Open MPI can load the plug-in
