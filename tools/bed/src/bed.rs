@@ -18,8 +18,10 @@ const ADAPTER_LIBRARY: &str = "libsoftware_adapter.so";
 pub struct Adapter {
     /// The family of adapters that it stands in for, by its driver's name.
     pub profile: &'static str,
-    /// Whether it places a write's bytes in order, and says so, if its family does.
+    /// Whether it places a write's bytes in order, if its family does. If not, it scrambles them.
     pub in_order: bool,
+    /// Whether it says so when it does. Only mlx5's driver makes that promise.
+    pub promises_order: bool,
     /// Splits a job between two daemons. Open MPI then takes them for two nodes, and one-sided
     /// traffic crosses the device instead of shared memory.
     pub two_daemons: bool,
@@ -27,7 +29,7 @@ pub struct Adapter {
 
 impl Default for Adapter {
     fn default() -> Self {
-        Self { profile: "mlx5", in_order: true, two_daemons: false }
+        Self { profile: "mlx5", in_order: true, promises_order: true, two_daemons: false }
     }
 }
 
@@ -135,6 +137,7 @@ impl Bed {
             ("SOFTWARE_ADAPTER_DIR", text(fabrics.fresh_directory()?)),
             ("SOFTWARE_ADAPTER_PROFILE", options.profile.into()),
             ("SOFTWARE_ADAPTER_IN_ORDER", if options.in_order { "" } else { "0" }.into()),
+            ("SOFTWARE_ADAPTER_PROMISES_ORDER", u8::from(options.promises_order).to_string()),
         ])
     }
 

@@ -233,7 +233,7 @@ unsafe extern "C" fn ibv_query_qp(
 extern "C" fn ibv_query_qp_data_in_order(_: *mut ibv_qp, _opcode: c_uint, flags: u32) -> c_int {
     /// Since rdma-core 47 this flag asks for a mask, in which 1 stands for the whole message.
     const RETURN_CAPS: u32 = 1;
-    (SETTINGS.profile.writes_in_order && flags & !RETURN_CAPS == 0).into()
+    (SETTINGS.promises_order && flags & !RETURN_CAPS == 0).into()
 }
 
 #[unsafe(no_mangle)]

@@ -13,6 +13,8 @@ pub struct Settings {
     pub directory: PathBuf,
     pub ports: u8,
     pub prints_statistics: bool,
+    /// Whether it admits to placing writes in order, when it does so.
+    pub promises_order: bool,
     pub family: &'static Family,
     /// The family's, as the other variables change it.
     pub profile: Profile,
@@ -66,15 +68,17 @@ fn read() -> Result<Settings, String> {
     let family = setting("PROFILE", &FAMILIES[0], &format!("one of {names}"), |word| {
         FAMILIES.iter().find(|family| family.name == word)
     })?;
+    let writes_in_order = switch("IN_ORDER", family.profile.writes_in_order)?;
     Ok(Settings {
         directory: std::path::absolute(directory).map_err(|error| error.to_string())?,
         ports: setting("PORTS", 1, "1 or 2", |word| {
             word.parse().ok().filter(|n| matches!(n, 1 | 2))
         })?,
         prints_statistics: switch("STATS", false)?,
+        promises_order: switch("PROMISES_ORDER", true)? && writes_in_order,
         family,
         profile: Profile {
-            writes_in_order: switch("IN_ORDER", family.profile.writes_in_order)?,
+            writes_in_order,
             atomics: switch("ATOMICS", family.profile.atomics)?,
             max_registered_bytes,
             ..family.profile

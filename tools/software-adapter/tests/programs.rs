@@ -97,8 +97,10 @@ fn statistics_count_each_request_and_completion() -> Result<()> {
 }
 
 #[test]
-fn a_polling_reader_sees_torn_writes_only_where_order_is_not_promised() -> Result<()> {
+fn a_polling_reader_sees_torn_writes_only_where_they_are_scrambled() -> Result<()> {
     assert_eq!(quiet_stdout(case("order", 100)?)?, "promised=1 torn=0\n");
+    let unpromised = quiet_stdout(case("order", 100)?.env("SOFTWARE_ADAPTER_PROMISES_ORDER", "0"))?;
+    assert_eq!(unpromised.trim(), "promised=0 torn=0");
     let unordered = quiet_stdout(case("order", 100)?.env("SOFTWARE_ADAPTER_IN_ORDER", "0"))?;
     assert!(unordered.starts_with("promised=0") && !unordered.contains("torn=0"), "{unordered}");
     Ok(())
