@@ -37,7 +37,7 @@ demo:
 	cargo run --locked --quiet --package bed -- demo
 
 bench:
-	@tools/install-packages build $(if $(value HOSTS),,guest)
+	@tools/install-packages build $(if $(value HOSTS),,guest bench)
 	@cargo run --locked --release --package bench -- --osu="$$OSU" --openib="$$OPENIB" \
 		--plugin="$$PLUGIN" --bed="$$BED" --hosts="$$HOSTS" --rounds="$$ROUNDS" --only="$$ONLY" --out="$$OUT"
 

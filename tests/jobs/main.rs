@@ -17,6 +17,7 @@ mod exits;
 mod fast_paths;
 mod gpu;
 mod heap;
+mod instructions;
 mod iwarp;
 mod loading;
 mod memlock;

@@ -15,6 +15,7 @@ mod bed;
 mod cache;
 mod command;
 mod guest;
+pub mod instructions;
 mod job;
 mod launch;
 mod open_mpi;

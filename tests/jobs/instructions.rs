@@ -1,0 +1,47 @@
+//! The release build's own instructions for a small operation stay within a budget.
+
+use std::path::Path;
+
+use bed::instructions::{self, Case, Count};
+use bed::{Adapter, Bed, Job};
+
+use crate::stage::{HOST_MPI, take_turn};
+
+/// On a device that promises no order, then on one that does. Each is about 3% above the count.
+fn budgets(case: Case) -> [u64; 2] {
+    match case {
+        Case::Lone => [1305, 1075],
+        Case::Burst => [525, 512],
+        Case::Idle => [133, 191],
+        Case::Put => [1215, 1270],
+    }
+}
+
+fn check(name: &str, promises_order: bool) {
+    let _turn = take_turn();
+    let adapter = Adapter { promises_order, two_daemons: true, ..Adapter::default() };
+    let bed = Bed::adapter(adapter).unwrap();
+    let profiles = Path::new(env!("CARGO_TARGET_TMPDIR")).join("instructions").join(name);
+    let counts = instructions::count(&HOST_MPI, &Case::ALL, &profiles, |program, arguments| {
+        Job::new(&HOST_MPI, program).args(arguments).run(&bed)?.checked().map(drop)
+    });
+
+    let mut over_budget = Vec::new();
+    println!("\n{name}: profiles for callgrind_annotate are in {}", profiles.display());
+    for Count { case, transport, all } in counts.unwrap() {
+        let budget = budgets(case)[usize::from(promises_order)];
+        println!("{:<6}{transport:>5} of a budget of {budget:>4}; {all:>5} in all", case.name());
+        over_budget.extend((transport > budget).then_some(case));
+    }
+    assert!(over_budget.is_empty(), "over budget: {over_budget:?}");
+}
+
+#[test]
+fn stay_within_budget_with_no_promise_of_order() {
+    check("unpromised", false);
+}
+
+#[test]
+fn stay_within_budget_with_the_promise() {
+    check("promised", true);
+}
