@@ -11,7 +11,7 @@
 # Paths reach the recipes through the environment, so that spaces and quotes stay text.
 # Not every shell expands the tilde in `make PREFIX=~/dir`.
 expand_tilde = $(subst <start>,,$(subst <start>~/,$(HOME)/,<start>$(1)))
-$(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR OSU OPENIB PLUGIN OUT,$(if $($(name)), \
+$(foreach name,MPICC OMPI_SOURCE PREFIX DESTDIR OSU OSU5 OPENIB PLUGIN OUT,$(if $($(name)), \
 	$(eval override $(name) := $$(call expand_tilde,$$(value $(name))))$(eval export $(name))))
 
 export BUILT := $(or $(CARGO_TARGET_DIR),target)/release
@@ -38,8 +38,9 @@ demo:
 
 bench:
 	@tools/install-packages build $(if $(value HOSTS),,guest bench)
-	@cargo run --locked --release --package bench -- --osu="$$OSU" --openib="$$OPENIB" \
-		--plugin="$$PLUGIN" --bed="$$BED" --hosts="$$HOSTS" --rounds="$$ROUNDS" --only="$$ONLY" --out="$$OUT"
+	@cargo run --locked --release --package bench -- --osu="$$OSU" --osu5="$$OSU5" \
+		--openib="$$OPENIB" --plugin="$$PLUGIN" --stack="$$STACK" \
+		--bed="$$BED" --hosts="$$HOSTS" --rounds="$$ROUNDS" --only="$$ONLY" --out="$$OUT"
 
 # build.rs compiles c_glue/ with CFLAGS; the other C files are whole MPI programs.
 lint:

@@ -10,10 +10,9 @@ use anyhow::Result;
 use crate::bed::{Bed, Kind};
 use crate::command::{Command, text};
 use crate::guest::NAMES;
+use crate::launch::COMPONENT_PATH;
 use crate::open_mpi::OpenMpi;
 use crate::running::{Output, Running};
-
-const COMPONENT_PATH: &str = "mca_base_component_path";
 
 #[derive(Clone, Debug)]
 enum Plugin {
@@ -173,13 +172,8 @@ impl Job {
 
         let mut parameters = self.default_parameters(bed)?;
         parameters.extend(self.parameters.clone());
-        if self.mpi.is_5_or_later()
-            && let Some(Some(path)) = parameters.remove(COMPONENT_PATH)
-        {
-            // Unless PMIx has a path of its own it takes this one, complains, and can crash a daemon.
-            mpirun = mpirun.env(&format!("OMPI_MCA_{COMPONENT_PATH}"), path);
-            mpirun = mpirun.env(&format!("PMIX_MCA_{COMPONENT_PATH}"), bed.fresh_directory()?);
-            mpirun = mpirun.env("PMIX_MCA_pcompress_base_silence_warning", "1");
+        if let Some(Some(path)) = parameters.remove(COMPONENT_PATH) {
+            mpirun = self.mpi.set_component_path(mpirun, &path, bed)?;
         }
         for (name, value) in parameters {
             mpirun = mpirun.args(value.iter().flat_map(|value| ["--mca", &name, value]));

@@ -7,7 +7,21 @@ use crate::cache::script;
 use crate::command::Command;
 use crate::open_mpi::OpenMpi;
 
+pub(crate) const COMPONENT_PATH: &str = "mca_base_component_path";
+
 impl OpenMpi {
+    /// Tells an `mpirun` that has no program yet where the ranks find components.
+    pub fn set_component_path(&self, mpirun: Command, path: &str, bed: &Bed) -> Result<Command> {
+        if !self.is_5_or_later() {
+            return Ok(mpirun.args(["--mca", COMPONENT_PATH, path]));
+        }
+        // Unless PMIx has a path of its own it takes this one, complains, and can crash a daemon.
+        Ok(mpirun
+            .env(&format!("OMPI_MCA_{COMPONENT_PATH}"), path)
+            .env(&format!("PMIX_MCA_{COMPONENT_PATH}"), bed.fresh_directory()?)
+            .env("PMIX_MCA_pcompress_base_silence_warning", "1"))
+    }
+
     /// Readies `command` to run this Open MPI's `mpirun` on `bed`. A `Job` does so itself.
     pub fn prepare_launch(&self, command: Command, bed: &Bed) -> Result<Command> {
         let in_guest = matches!(bed.kind, Kind::Guests { .. });

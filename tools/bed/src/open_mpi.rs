@@ -61,6 +61,16 @@ impl OpenMpi {
         &self.version
     }
 
+    /// The upstream version of a Debian package that is installed beside it.
+    pub fn package_version(&self, package: &str) -> Option<String> {
+        let mut query = process::Command::new("dpkg-query");
+        if let Origin::Tree(tree) = &self.origin {
+            query.arg("--admindir").arg(tree.join("var/lib/dpkg"));
+        }
+        query.args(["--show", "--showformat=${source:Upstream-Version}", package]);
+        stdout_of(&mut query).ok().filter(|version| !version.is_empty())
+    }
+
     /// Whether it launches with PRRTE, as Open MPI does from 5.0 on.
     pub fn is_5_or_later(&self) -> bool {
         !self.version.starts_with("4.")

@@ -7,10 +7,12 @@
  *
  *     latency            a round trip, of which half is reported
  *     rate, bandwidth    a window of messages, 64 unless told
+ *     send-rate          the same by MPI_Send, instead of MPI_Isend
  *     fetch-and-op       an addition to 8 bytes of the other rank's, and a flush
  */
 #include <limits.h>
 #include <mpi.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,22 +53,34 @@ static void round_trip(int rank, char *buffer, int bytes)
 }
 
 /* The whole window shares one buffer, so that the transport is timed and not the memory bus. */
-static void window(int rank, char *buffer, int bytes)
+static void exchange_window(int rank, char *buffer, int bytes, bool blocks)
 {
     MPI_Request requests[MAX_WINDOW_MESSAGES];
     for (int i = 0; i < window_messages; i++) {
-        if (rank == 0) {
+        if (blocks) {
+            MPI_Send(buffer, bytes, MPI_BYTE, 1, DATA_TAG, MPI_COMM_WORLD);
+        } else if (rank == 0) {
             MPI_Isend(buffer, bytes, MPI_BYTE, 1, DATA_TAG, MPI_COMM_WORLD, &requests[i]);
         } else {
             MPI_Irecv(buffer, bytes, MPI_BYTE, 0, DATA_TAG, MPI_COMM_WORLD, &requests[i]);
         }
     }
-    MPI_Waitall(window_messages, requests, MPI_STATUSES_IGNORE);
+    MPI_Waitall(blocks ? 0 : window_messages, requests, MPI_STATUSES_IGNORE);
     if (rank == 0) {
         MPI_Recv(NULL, 0, MPI_BYTE, 1, ACK_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else {
         MPI_Send(NULL, 0, MPI_BYTE, 0, ACK_TAG, MPI_COMM_WORLD);
     }
+}
+
+static void window(int rank, char *buffer, int bytes)
+{
+    exchange_window(rank, buffer, bytes, false);
+}
+
+static void blocking_window(int rank, char *buffer, int bytes)
+{
+    exchange_window(rank, buffer, bytes, rank == 0);
 }
 
 static double seconds_per_step(step_fn *step, int rank, int bytes, int iterations)
@@ -128,6 +142,9 @@ static void measure(int rank, const char *test, int bytes, int iterations)
     } else if (strcmp(test, "rate") == 0) {
         value = window_messages / seconds_per_step(window, rank, bytes, iterations);
         unit = "msg/s";
+    } else if (strcmp(test, "send-rate") == 0) {
+        value = window_messages / seconds_per_step(blocking_window, rank, bytes, iterations);
+        unit = "msg/s";
     } else if (strcmp(test, "bandwidth") == 0) {
         value = window_messages / seconds_per_step(window, rank, bytes, iterations) * bytes / 1e6;
         unit = "MB/s";
@@ -135,7 +152,7 @@ static void measure(int rank, const char *test, int bytes, int iterations)
         value = seconds_per_fetch_and_op(rank, iterations) * 1e6;
         unit = "us";
     } else {
-        fail("not latency, rate, bandwidth, or fetch-and-op of 8 bytes", test);
+        fail("not latency, rate, send-rate, bandwidth, or fetch-and-op of 8 bytes", test);
     }
     if (rank == 0) {
         printf("%s %d %.6g %s\n", test, bytes, value, unit);

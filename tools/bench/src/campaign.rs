@@ -108,7 +108,7 @@ impl<'a> Campaign<'a> {
     fn entries(&self, round: usize) -> Vec<Entry> {
         let mut entries = Vec::new();
         for (index, measure) in self.measures.iter().enumerate() {
-            let mut field = Contender::ALL.map(|contender| (index, contender)).to_vec();
+            let mut field: Vec<_> = self.site.contenders().map(|c| (index, c)).collect();
             field.retain(|&entry| {
                 let failures = self.runs_of(entry).filter(|run| run.outcome.is_err()).count();
                 entry.1.enters(measure) && self.obstacle(entry).is_none() && failures < MAX_FAILURES
@@ -142,8 +142,8 @@ impl<'a> Campaign<'a> {
             Err(failure) => format!("FAILED: {}", failure.reason),
         };
         eprintln!(
-            "{} round {round}/{} {step:>6}  {:<12} {:<18} {:4.1} s  {result}",
-            self.site.place.name(),
+            "{} round {round}/{} {step:>6}  {:<19} {:<18} {:4.1} s  {result}",
+            self.site.name(),
             self.rounds,
             measure.kind.name(),
             contender.name(),

@@ -21,7 +21,9 @@ pub enum Contender {
     Verbs,
     /// The same again. The two differ only by noise.
     VerbsAgain,
-    VerbsUnpacked,
+    /// On an adapter that promises to place a write's bytes in order, as only mlx5 does.
+    VerbsPromised,
+    VerbsUncoalesced,
     Openib,
     Ucx,
     Libfabric,
@@ -30,14 +32,16 @@ pub enum Contender {
 use Contender::*;
 
 impl Contender {
-    pub const ALL: [Self; 6] = [Verbs, VerbsAgain, VerbsUnpacked, Openib, Ucx, Libfabric];
+    pub const ALL: [Self; 7] =
+        [Verbs, VerbsAgain, VerbsPromised, VerbsUncoalesced, Openib, Ucx, Libfabric];
     pub const PEERS: [Self; 3] = [Openib, Ucx, Libfabric];
 
     pub fn name(self) -> &'static str {
         match self {
             Verbs => "verbs",
             VerbsAgain => "verbs again",
-            VerbsUnpacked => "verbs, packing off",
+            VerbsPromised => "verbs, promised",
+            VerbsUncoalesced => "verbs, uncoalesced",
             Openib => "openib",
             Ucx => "UCX",
             Libfabric => "libfabric",
@@ -49,7 +53,15 @@ impl Contender {
     }
 
     pub fn enters(self, measure: &Measure) -> bool {
-        self != VerbsUnpacked || measure.has_small_bursts()
+        match self {
+            VerbsUncoalesced => measure.has_small_bursts(),
+            // The promise changes only eager RDMA.
+            VerbsPromised => {
+                matches!(measure.kind, Kind::Rate | Kind::SendRate | Kind::Latency)
+                    && *measure.bytes.start() == 8
+            }
+            _ => true,
+        }
     }
 }
 
@@ -57,7 +69,7 @@ impl Contender {
 pub struct Lineup {
     verbs: PathBuf,
     openib_with_rdmacm: Option<PathBuf>,
-    mpi_has_openib: bool,
+    is_open_mpi_5: bool,
 }
 
 impl Lineup {
@@ -67,7 +79,7 @@ impl Lineup {
         Ok(Self {
             verbs: alone(&plugin, "mca_btl_verbs.so")?,
             openib_with_rdmacm: openib.transpose()?,
-            mpi_has_openib: !mpi.is_5_or_later(),
+            is_open_mpi_5: mpi.is_5_or_later(),
         })
     }
 
@@ -80,7 +92,7 @@ impl Lineup {
     ) -> Option<&'static str> {
         match (contender, place) {
             (Libfabric, Place::Adapter) => Some("it needs rdma_cm, which the adapter lacks"),
-            (Openib, _) if !self.mpi_has_openib => Some("Open MPI 5 has no openib"),
+            (Openib, _) if self.is_open_mpi_5 => Some("Open MPI 5 has no openib"),
             (Openib, Place::SoftRoce) if self.openib_with_rdmacm.is_none() => {
                 Some("on RoCE it needs a build with rdma_cm, which Debian's is not: see OPENIB")
             }
@@ -91,16 +103,14 @@ impl Lineup {
         }
     }
 
-    /// The options of `mpirun` that say where a contender's component is.
-    pub fn component_path(&self, contender: Contender, place: &Place) -> Vec<String> {
+    /// Where a contender's component is, unless it is Open MPI's own.
+    pub fn component_path(&self, contender: Contender, place: &Place) -> Option<String> {
         let directory = match contender {
-            Verbs | VerbsAgain | VerbsUnpacked => Some(&self.verbs),
+            Verbs | VerbsAgain | VerbsPromised | VerbsUncoalesced => Some(&self.verbs),
             Openib if *place != Place::Adapter => self.openib_with_rdmacm.as_ref(),
             Openib | Ucx | Libfabric => None,
         };
-        let path = directory.map(|directory| format!("{}:SYSTEM_DEFAULT", directory.display()));
-        let option = |path| ["--mca".into(), "mca_base_component_path".into(), path];
-        path.into_iter().flat_map(option).collect()
+        directory.map(|directory| format!("{}:SYSTEM_DEFAULT", directory.display()))
     }
 
     /// Lower-case names are MCA parameters, and upper-case ones are environment variables.
@@ -108,10 +118,11 @@ impl Lineup {
         let verbs = [("pml", "ob1"), ("btl", "self,verbs"), ("btl_verbs_summary", "1")];
         let mut settings = match contender {
             Verbs | VerbsAgain => verbs.into(),
-            VerbsUnpacked => [&verbs[..], &[("btl_verbs_use_message_coalescing", "0")]].concat(),
+            VerbsPromised => [&verbs[..], &[("SOFTWARE_ADAPTER_PROMISES_ORDER", "1")]].concat(),
+            VerbsUncoalesced => [&verbs[..], &[("btl_verbs_use_message_coalescing", "0")]].concat(),
             Openib => self.openib_settings(place, kind),
             Ucx => ucx_settings(place),
-            Libfabric => libfabric_settings(),
+            Libfabric => self.libfabric_settings(kind),
         };
         // What the user has chosen for the hardware wins.
         if matches!(place, Place::Hosts(_)) {
@@ -135,11 +146,25 @@ impl Lineup {
         if *place == Place::SoftRoce {
             // 4096 bytes. A device that it does not know gets 1024.
             settings.push(("btl_openib_mtu", "5"));
-        } else if matches!(kind, Kind::Rate | Kind::Bandwidth) {
+        } else if matches!(kind, Kind::Rate | Kind::SendRate | Kind::Bandwidth | Kind::Bibw) {
             // Its eager ring then holds a whole window, instead of 16 messages.
             settings.push(("btl_openib_eager_rdma_num", "128"));
         }
         settings
+    }
+
+    fn libfabric_settings(&self, kind: Kind) -> Vec<Setting> {
+        // Open MPI 5 has no one-sided component that sends messages.
+        let has_btl = self.is_open_mpi_5 && kind.is_one_sided();
+        vec![
+            ("pml", "cm"),
+            ("mtl", "ofi"),
+            ("osc", if self.is_open_mpi_5 { "rdma" } else { "pt2pt" }),
+            ("btl", if has_btl { "self,ofi" } else { "self" }),
+            ("mtl_ofi_provider_include", "verbs"),
+            // The default asks for a longer completion queue than Soft-RoCE has.
+            ("FI_UNIVERSE_SIZE", "8"),
+        ]
     }
 }
 
@@ -165,18 +190,6 @@ fn ucx_settings(place: &Place) -> Vec<Setting> {
         settings.push(("UCX_RNDV_THRESH", "16k"));
     }
     settings
-}
-
-fn libfabric_settings() -> Vec<Setting> {
-    vec![
-        ("pml", "cm"),
-        ("mtl", "ofi"),
-        ("osc", "pt2pt"),
-        ("btl", "self"),
-        ("mtl_ofi_provider_include", "verbs"),
-        // The default asks for a longer completion queue than Soft-RoCE has.
-        ("FI_UNIVERSE_SIZE", "8"),
-    ]
 }
 
 /// A directory that holds a copy of `file` called `name`, and no other component.

@@ -1,12 +1,13 @@
 //! `make bench`: times the plug-in beside its peers, and writes tables, a CSV and plots.
 //!
 //! A `campaign` runs each `contender` at each `measure` on a `site`. `results` reduces the runs to
-//! medians and ratios, which `report` and `plot` show.
+//! medians and ratios, which `report` and `plot` show and `targets` judges.
 
 mod campaign;
 mod contender;
-mod idle;
+mod counts;
 mod measure;
+mod method;
 mod options;
 mod parse;
 mod plot;
@@ -15,6 +16,7 @@ mod programs;
 mod report;
 mod results;
 mod site;
+mod targets;
 mod validation;
 
 use std::path::Path;
@@ -27,12 +29,13 @@ use bed::OpenMpi;
 
 use crate::campaign::Campaign;
 use crate::contender::Lineup;
+use crate::counts::Counts;
 use crate::measure::{Kind, Measure, Pace};
 use crate::options::{Options, USAGE};
 use crate::programs::Programs;
 use crate::report::Report;
 use crate::results::Row;
-use crate::site::{Place, Site};
+use crate::site::{Place, Site, Stack};
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -47,56 +50,67 @@ fn run() -> Result<()> {
     };
     let out = &options.out;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let mpi = OpenMpi::host()?;
-    let programs = Programs::find(options.osu.as_deref(), &mpi)?;
-    let places: Vec<&Place> =
-        options.places.iter().filter(|place| has_work(&options, &programs, place)).collect();
-    ensure!(!places.is_empty(), "what ONLY names needs OSU, or for idle, the adapter");
-    let lineup = Lineup::new(&options, &mpi)?;
-
-    let mut own_failures = 0;
-    for place in places {
-        let start = Instant::now();
-        eprintln!("{} starting", place.name());
-        let site = Site::open(place, &lineup, &mpi)?;
-        let mut report = time(&site, &options, &programs)?;
-        save(&report, out)?;
-        if wants_idle(&options, place) {
-            report.idle = Some(idle::run(&site)?);
-            save(&report, out)?;
-        }
-        own_failures += report.failures().filter(|&(_, is_own)| is_own).count();
-        print!("\n{}", report.results());
-        let (file, seconds) = (out.join(place.name()), start.elapsed().as_secs());
-        println!("That took {seconds} s. The report is {}.md\n", file.display());
+    let mut own_failures = Vec::new();
+    for &stack in &options.stacks {
+        own_failures.extend(run_stack(stack, &options)?);
     }
+    ensure!(!own_failures.is_empty(), "what ONLY names needs OSU, or another BED or STACK");
+    let own_failures: usize = own_failures.iter().sum();
     ensure!(own_failures == 0, "{own_failures} of the plug-in's jobs failed: see *-failures.log");
     Ok(())
+}
+
+/// Returns how many of the plug-in's jobs failed at each site that had any work.
+fn run_stack(stack: Stack, options: &Options) -> Result<Vec<usize>> {
+    let (mpi, variable, osu) = match stack {
+        Stack::Host => (OpenMpi::host()?, "OSU", &options.osu),
+        Stack::Debian13 => (OpenMpi::debian13()?, "OSU5", &options.osu5),
+    };
+    let programs = Programs::find(variable, osu.as_deref(), &mpi)?;
+    let run_at = |place| {
+        let (start, out) = (Instant::now(), &options.out);
+        let lineup = Lineup::new(options, &mpi)?;
+        let site = Site::open(stack, place, &lineup, &mpi)?;
+        eprintln!("{} starting", site.name());
+        let mut report = time(&site, options, &programs)?;
+        save(&report, out)?;
+        if wants_counts(options, stack, place) {
+            report.counts = Some(Counts::run(&site, &out.join("instructions"))?);
+            save(&report, out)?;
+        }
+        print!("\n{}", report.results());
+        let (file, seconds) = (out.join(site.name()), start.elapsed().as_secs());
+        println!("That took {seconds} s. The report is {}.md\n", file.display());
+        Ok(report.failures().filter(|&(_, is_own)| is_own).count())
+    };
+    let has_work = |place: &&Place| {
+        let pace = if **place == Place::SoftRoce { Pace::Emulated } else { Pace::Native };
+        wants_validation(options, &programs)
+            || wants_counts(options, stack, place)
+            || !measures(options, &programs, place, pace).is_empty()
+    };
+    options.places.iter().filter(has_work).map(run_at).collect()
 }
 
 fn wants_validation(options: &Options, programs: &Programs) -> bool {
     programs.has_osu() && options.wants("validation")
 }
 
-/// Only the adapter has eager rings by default, and makes a thousand connections in seconds.
-fn wants_idle(options: &Options, place: &Place) -> bool {
-    *place == Place::Adapter && options.wants("idle")
+/// Only on the adapter does a rank know that its data has arrived. Debian 13's tree has no valgrind.
+fn wants_counts(options: &Options, stack: Stack, place: &Place) -> bool {
+    (stack, place) == (Stack::Host, &Place::Adapter)
+        && (options.wants("instructions") || options.wants("idle"))
 }
 
-fn measures(options: &Options, programs: &Programs, pace: Pace) -> Vec<Measure> {
+fn measures(options: &Options, programs: &Programs, place: &Place, pace: Pace) -> Vec<Measure> {
+    let shares_a_clock = !matches!(place, Place::Hosts(_));
     let mut measures = Measure::all(pace, programs.has_osu());
-    measures.retain(|measure| options.wants(measure.kind.name()));
+    measures.retain(|m| options.wants(m.kind.group()) && (shares_a_clock || !m.kind.is_overlap()));
     measures
 }
 
-fn has_work(options: &Options, programs: &Programs, place: &Place) -> bool {
-    wants_validation(options, programs)
-        || wants_idle(options, place)
-        || !measures(options, programs, Pace::Native).is_empty()
-}
-
 fn time<'a>(site: &'a Site, options: &Options, programs: &'a Programs) -> Result<Report<'a>> {
-    let measures = measures(options, programs, site.pace());
+    let measures = measures(options, programs, site.place, site.pace());
     measures.iter().try_for_each(|measure| programs.of(measure).map(drop))?;
     let checks = match wants_validation(options, programs) {
         true => validation::run(site, programs)?,
@@ -105,14 +119,16 @@ fn time<'a>(site: &'a Site, options: &Options, programs: &'a Programs) -> Result
     let rounds = options.rounds.unwrap_or(if site.pace() == Pace::Native { 11 } else { 5 });
     let campaign = Campaign::run(site, programs, measures, rounds)?;
     let rows = Row::all(&campaign.measures, &campaign.runs);
-    Ok(Report { checks, campaign, rows, idle: None })
+    Ok(Report { checks, campaign, rows, counts: None })
 }
 
 /// Replaces all of a site's files, so that none is left from an earlier run.
 fn save(report: &Report, out: &Path) -> Result<()> {
     let (rows, site) = (&report.rows, report.campaign.site);
     let bed = site.label();
-    let failures: String = report.failures().map(|(f, _)| format!("{}\n", f.transcript)).collect();
+    let transcripts = report.failures().map(|(failure, _)| failure.transcript.clone());
+    let uncounted = report.counts.iter().flat_map(Counts::failures);
+    let failures: String = transcripts.chain(uncounted).map(|text| text + "\n").collect();
     for (ending, content) in [
         (".md", Some(report.to_string())),
         (".csv", Some(report.csv().to_string())),
@@ -121,7 +137,7 @@ fn save(report: &Report, out: &Path) -> Result<()> {
         ("-bandwidth.svg", plot::against_size(rows, Kind::Bandwidth, "Bandwidth", &bed)),
         ("-failures.log", Some(failures).filter(|log| !log.is_empty())),
     ] {
-        let file = out.join(format!("{}{ending}", site.place.name()));
+        let file = out.join(format!("{}{ending}", site.name()));
         match content.map_or_else(|| fs::remove_file(&file), |content| fs::write(&file, content)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && out.is_dir() => {}
             result => result.with_context(|| format!("cannot replace {}", file.display()))?,

@@ -30,6 +30,7 @@ impl Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Rate,
+    SendRate,
     Latency,
     Bandwidth,
     Bibw,
@@ -39,17 +40,19 @@ pub enum Kind {
     Get,
     FetchAndOp,
     LatencyMt,
+    OverlapIsend,
+    OverlapWaited,
+    OverlapSend,
+    OverlapAlternating,
 }
 
 use Kind::*;
 
 impl Kind {
-    pub const ALL: [Self; 10] =
-        [Rate, Latency, Bandwidth, Bibw, Allreduce, Alltoall, Put, Get, FetchAndOp, LatencyMt];
-
     pub fn name(self) -> &'static str {
         match self {
             Rate => "rate",
+            SendRate => "send-rate",
             Latency => "latency",
             Bandwidth => "bandwidth",
             Bibw => "bibw",
@@ -59,12 +62,27 @@ impl Kind {
             Get => "get",
             FetchAndOp => "fetch-and-op",
             LatencyMt => "latency-mt",
+            OverlapIsend => "overlap-isend",
+            OverlapWaited => "overlap-waited",
+            OverlapSend => "overlap-send",
+            OverlapAlternating => "overlap-alternating",
         }
+    }
+
+    /// The word of `ONLY` that chooses it.
+    pub fn group(self) -> &'static str {
+        if self.is_overlap() { "overlap" } else { self.name() }
+    }
+
+    pub fn groups() -> Vec<&'static str> {
+        let mut groups = JOBS.map(|job| job.0.group()).to_vec();
+        groups.dedup();
+        groups
     }
 
     pub fn unit(self) -> Unit {
         match self {
-            Rate => Unit::MessagesPerSecond,
+            Rate | SendRate => Unit::MessagesPerSecond,
             Bandwidth | Bibw => Unit::MegabytesPerSecond,
             _ => Unit::Microseconds,
         }
@@ -74,14 +92,18 @@ impl Kind {
         matches!(self, Put | Get | FetchAndOp)
     }
 
+    pub fn is_overlap(self) -> bool {
+        matches!(self, OverlapIsend | OverlapWaited | OverlapSend | OverlapAlternating)
+    }
+
     /// The sizes that get a row of the table. The plots and the CSV have all.
     pub fn tabulated_bytes(self) -> &'static [u64] {
         match self {
             Latency => &[8, KIB, 8 * KIB, 64 * KIB, MIB],
             Bandwidth => &[1, 8, 64, 256, KIB, 64 * KIB, MIB],
-            Bibw => &[64 * KIB, MIB],
+            Bibw => &[8, KIB, 64 * KIB, MIB],
             Allreduce | Alltoall => &[8, KIB],
-            Rate | Put | Get | FetchAndOp | LatencyMt => &[8],
+            _ => &[8],
         }
     }
 
@@ -98,6 +120,9 @@ impl Kind {
             LatencyMt => "osu_latency_mt",
             // osu_fop_latency has no 8-byte type, and devices have no other.
             FetchAndOp => return None,
+            SendRate | OverlapIsend | OverlapWaited | OverlapSend | OverlapAlternating => {
+                return None;
+            }
         })
     }
 }
@@ -109,27 +134,35 @@ pub enum Pace {
     Emulated,
 }
 
-/// The smallest and the largest size of a job, then its iterations at each pace.
-const JOBS: [(Kind, u64, u64, u32, u32); 12] = [
+/// The smallest and the largest size of a job, then its iterations at each pace, or 0 for no job.
+const JOBS: [(Kind, u64, u64, u32, u32); 18] = [
     (Rate, 8, 8, 8000, 400),
+    (SendRate, 8, 8, 8000, 100),
     (Latency, 8, 8 * KIB, 10_000, 400),
     (Latency, 16 * KIB, MIB, 300, 8),
     (Bandwidth, 1, 8 * KIB, 600, 25),
     (Bandwidth, 16 * KIB, MIB, 15, 4),
-    (Bibw, 64 * KIB, MIB, 8, 2),
+    // osu_bibw would round an emulated machine's few kB/s to nothing.
+    (Bibw, 1, 8 * KIB, 400, 0),
+    (Bibw, 16 * KIB, MIB, 8, 2),
     (Allreduce, 8, KIB, 10_000, 250),
     (Alltoall, 8, KIB, 10_000, 250),
     (Put, 8, 8, 100_000, 2000),
     (Get, 8, 8, 100_000, 2000),
     (FetchAndOp, 8, 8, 50_000, 800),
     (LatencyMt, 8, 8, 100_000, 2000),
+    // On an emulated machine, a burst alone takes longer than the computing.
+    (OverlapIsend, 8, 8, 300, 0),
+    (OverlapWaited, 8, 8, 300, 0),
+    (OverlapSend, 8, 8, 300, 0),
+    (OverlapAlternating, 8, 8, 300, 0),
 ];
 
 /// One MPI job, which times every power of two in a range of sizes.
 #[derive(Clone, Debug)]
 pub struct Measure {
     pub kind: Kind,
-    /// `None` is the project's own program.
+    /// `None` is one of the project's own programs.
     pub osu_program: Option<&'static str>,
     pub bytes: RangeInclusive<u64>,
     pub iterations: u32,
@@ -153,12 +186,14 @@ impl Measure {
                 osu_program: osu_program.filter(|_| has_osu),
                 bytes: least..=most,
                 iterations: if is_emulated { emulated } else { native },
-                window: matches!(kind, Rate | Bandwidth | Bibw)
+                window: matches!(kind, Rate | SendRate | Bandwidth | Bibw)
                     .then_some(if is_emulated && is_large { 4 } else { 64 }),
             }
         };
-        let is_own = |kind| matches!(kind, Rate | Latency | Bandwidth | FetchAndOp);
-        JOBS.into_iter().filter(|job| has_osu || is_own(job.0)).map(measure).collect()
+        let is_own =
+            |kind: Kind| matches!(kind, Rate | Latency | Bandwidth) || kind.osu_program().is_none();
+        let jobs = JOBS.into_iter().filter(|job| has_osu || is_own(job.0));
+        jobs.map(measure).filter(|measure| measure.iterations > 0).collect()
     }
 
     pub fn sizes(&self) -> impl Iterator<Item = u64> + use<> {
@@ -166,13 +201,13 @@ impl Measure {
         (0..u64::BITS).map(|shift| 1 << shift).filter(move |size| bytes.contains(size))
     }
 
-    /// Whether it sends bursts of messages small enough to be packed.
+    /// Whether it sends bursts of messages small enough to be coalesced.
     pub fn has_small_bursts(&self) -> bool {
         self.window.is_some() && *self.bytes.start() <= KIB
     }
 
     pub fn program_name(&self) -> &'static str {
-        self.osu_program.unwrap_or("pingpong.c")
+        self.osu_program.unwrap_or(if self.kind.is_overlap() { "overlap.c" } else { "pingpong.c" })
     }
 
     pub fn arguments(&self) -> Vec<String> {
@@ -204,6 +239,13 @@ pub fn size_text(bytes: u64) -> String {
         KIB.. => format!("{} KiB", bytes / KIB),
         _ => format!("{bytes} B"),
     }
+}
+
+/// Such as "8 B to 1 KiB".
+pub fn sizes_text(bytes: &RangeInclusive<u64>) -> String {
+    let mut ends = vec![size_text(*bytes.start()), size_text(*bytes.end())];
+    ends.dedup();
+    ends.join(" to ")
 }
 
 /// Three significant digits, with a suffix from ten thousand up.

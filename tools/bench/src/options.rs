@@ -6,27 +6,33 @@ use anyhow::{Context, Result, bail, ensure};
 use lexopt::prelude::*;
 
 use crate::measure::Kind;
-use crate::site::Place;
+use crate::site::{Place, Stack};
 
 pub const USAGE: &str = "\
 Usage: make bench [NAME=VALUE...], or bench [--name VALUE...]
 
   OSU=DIR        the OSU micro-benchmarks 7.4, installed or only built (else the project's own)
+  OSU5=DIR       the same, built for Debian 13's Open MPI 5.0
   OPENIB=FILE    an mca_btl_openib.so built with rdma_cm, which openib needs on RoCE
   PLUGIN=FILE    an mca_btl_verbs.so to time (else the one built from this tree)
   BED=NAME       adapter or soft-roce (both)
+  STACK=NAME     whose Open MPI, UCX and libfabric: host or debian13 (both, but with PLUGIN or
+                 HOSTS only host)
   HOSTS=A,B      two hosts with RDMA devices, instead of a bed. Both must see this tree,
                  ~/.cache and OSU at the same paths. UCX_* and FI_* variables are passed on.
   ROUNDS=N       runs of each contender, of which the median counts
-  ONLY=NAME,...  of validation, latency, bandwidth, bibw, rate, allreduce, alltoall, put, get,
-                 fetch-and-op, latency-mt and idle (all)
+  ONLY=NAME,...  of validation, latency, bandwidth, bibw, rate, send-rate, allreduce, alltoall,
+                 put, get, fetch-and-op, latency-mt, overlap and instructions (all). The last two
+                 run on the adapter alone, and instructions, also called idle, on the host's stack.
   OUT=DIR        where the tables, the CSV and the plots go (target/bench)";
 
 pub struct Options {
     pub osu: Option<PathBuf>,
+    pub osu5: Option<PathBuf>,
     pub openib: Option<PathBuf>,
     pub plugin: Option<PathBuf>,
     pub places: Vec<Place>,
+    pub stacks: Vec<Stack>,
     pub rounds: Option<usize>,
     pub out: PathBuf,
     only: Vec<String>,
@@ -37,9 +43,11 @@ impl Options {
     pub fn parse(mut parser: lexopt::Parser) -> Result<Option<Self>> {
         let mut options = Self {
             osu: None,
+            osu5: None,
             openib: None,
             plugin: None,
             places: Vec::new(),
+            stacks: Vec::new(),
             rounds: None,
             out: bed::workspace().join("target/bench"),
             only: Vec::new(),
@@ -58,6 +66,18 @@ impl Options {
         if options.places.is_empty() {
             options.places = vec![Place::Adapter, Place::SoftRoce];
         }
+        let is_on_hosts = matches!(options.places[..], [Place::Hosts(_)]);
+        if options.stacks.is_empty() {
+            options.stacks.push(Stack::Host);
+            options
+                .stacks
+                .extend((!is_on_hosts && options.plugin.is_none()).then_some(Stack::Debian13));
+        }
+        ensure!(!is_on_hosts || options.stacks == [Stack::Host], "HOSTS run only STACK=host");
+        ensure!(
+            options.plugin.is_none() || options.stacks.len() == 1,
+            "a PLUGIN is built for one Open MPI, so give one STACK"
+        );
         Ok(Some(options))
     }
 
@@ -68,6 +88,11 @@ impl Options {
         };
         match name {
             "OSU" => self.osu = Some(path::absolute(value)?),
+            "OSU5" => self.osu5 = Some(path::absolute(value)?),
+            "STACK" => {
+                self.stacks =
+                    list(&value.to_lowercase()).iter().map(stack).collect::<Result<_>>()?;
+            }
             "OPENIB" => self.openib = file()?,
             "PLUGIN" => self.plugin = file()?,
             "OUT" => self.out = path::absolute(value)?,
@@ -85,7 +110,7 @@ impl Options {
             }
             "ONLY" => {
                 self.only = list(&value.to_lowercase().replace('_', "-"));
-                let known = [&["validation", "idle"], &Kind::ALL.map(Kind::name)[..]].concat();
+                let known = [&["validation", "instructions", "idle"], &Kind::groups()[..]].concat();
                 if let Some(word) = self.only.iter().find(|word| !known.contains(&word.as_str())) {
                     bail!("{word} is none of {}", known.join(", "));
                 }
@@ -109,6 +134,14 @@ fn bed(name: impl AsRef<str>) -> Result<Place> {
     known.context("expected adapter or soft-roce")
 }
 
+fn stack(name: impl AsRef<str>) -> Result<Stack> {
+    match name.as_ref() {
+        "host" => Ok(Stack::Host),
+        "debian13" => Ok(Stack::Debian13),
+        _ => bail!("expected host or debian13"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,6 +154,8 @@ mod tests {
     fn unset_variables_leave_the_defaults() {
         let options = parse(&["--bed=", "--hosts=", "--only=Rate, latency_mt"]).unwrap();
         assert_eq!(options.places, [Place::Adapter, Place::SoftRoce]);
+        assert_eq!(options.stacks, [Stack::Host, Stack::Debian13]);
+        assert_eq!(parse(&["--hosts=a,b"]).unwrap().stacks, [Stack::Host]);
         assert!(options.wants("rate") && options.wants("latency-mt") && !options.wants("latency"));
     }
 
@@ -130,6 +165,7 @@ mod tests {
             ("--rounds=0", "ROUNDS=0: expected a whole number"),
             ("--hosts=a,a", "HOSTS=a,a: expected two different hosts"),
             ("--bed=rxe", "BED=rxe: expected adapter or soft-roce"),
+            ("--stack=5", "STACK=5: expected host or debian13"),
             ("--only=speed", "ONLY=speed: speed is none of validation,"),
         ] {
             let error = format!("{:#}", parse(&[argument]).err().unwrap());

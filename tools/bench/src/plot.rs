@@ -12,7 +12,7 @@ const GREY: &str = "#59636e";
 /// The contenders that are drawn, in colours that the colour-blind can tell apart.
 const SERIES: [(Contender, &str); 5] = [
     (Contender::Verbs, "#0072b2"),
-    (Contender::VerbsUnpacked, "#56b4e9"),
+    (Contender::VerbsUncoalesced, "#56b4e9"),
     (Contender::Openib, "#e69f00"),
     (Contender::Ucx, "#009e73"),
     (Contender::Libfabric, "#cc79a7"),

@@ -12,24 +12,30 @@ use crate::measure::Measure;
 const SEARCH_DEPTH: usize = 6;
 
 pub struct Programs {
-    own: PathBuf,
+    pingpong: PathBuf,
+    overlap: PathBuf,
     osu: Vec<PathBuf>,
 }
 
 impl Programs {
-    pub fn find(osu_directory: Option<&Path>, mpi: &OpenMpi) -> Result<Self> {
+    /// `variable` is the one that named the directory.
+    pub fn find(variable: &str, osu_directory: Option<&Path>, mpi: &OpenMpi) -> Result<Self> {
         let mut osu = Vec::new();
         if let Some(directory) = osu_directory {
-            ensure!(directory.is_dir(), "OSU={}: there is no such directory", directory.display());
+            ensure!(
+                directory.is_dir(),
+                "{variable}={}: there is no such directory",
+                directory.display()
+            );
             collect(directory, SEARCH_DEPTH, &mut osu);
             ensure!(
                 osu.iter().any(|path| path.ends_with("osu_latency")),
-                "OSU={}: it holds no osu_latency. Has it been built?",
+                "{variable}={}: it holds no osu_latency. Has it been built?",
                 directory.display()
             );
         }
-        let own = mpi.compile(&[bed::workspace().join("tools/bench/programs/pingpong.c")])?;
-        Ok(Self { own, osu })
+        let own = |name| mpi.compile(&[bed::workspace().join("tools/bench/programs").join(name)]);
+        Ok(Self { pingpong: own("pingpong.c")?, overlap: own("overlap.c")?, osu })
     }
 
     pub fn has_osu(&self) -> bool {
@@ -42,7 +48,8 @@ impl Programs {
     }
 
     pub fn of(&self, measure: &Measure) -> Result<&Path> {
-        measure.osu_program.map_or(Ok(&self.own), |name| self.osu(name))
+        let own = if measure.kind.is_overlap() { &self.overlap } else { &self.pingpong };
+        measure.osu_program.map_or(Ok(own), |name| self.osu(name))
     }
 }
 

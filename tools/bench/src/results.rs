@@ -55,6 +55,11 @@ impl Row {
         Some(self.value(Contender::Verbs)? / self.value(other)?)
     }
 
+    /// Whether both the plug-in and the other had a steady run.
+    pub fn is_comparable_with(&self, other: Contender) -> bool {
+        [Contender::Verbs, other].iter().all(|&c| self.figure(c).is_some_and(|f| f.is_steady))
+    }
+
     /// The fastest peer, and how many times as fast the plug-in is.
     pub fn speedup_over_best_peer(&self) -> Option<(Contender, f64)> {
         let ours = self.value(Contender::Verbs)?;
@@ -74,11 +79,11 @@ fn figure<'a>(runs: impl Iterator<Item = &'a Run> + Clone, bytes: u64) -> Option
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use crate::contender::Contender::*;
 
-    fn row(kind: Kind, values: &[(Contender, f64, bool)]) -> Row {
+    pub fn row(kind: Kind, values: &[(Contender, f64, bool)]) -> Row {
         let measure =
             Measure { kind, osu_program: None, bytes: 8..=8, iterations: 1, window: None };
         let run = |&(contender, value, is_steady)| Run {

@@ -28,7 +28,15 @@ impl Place {
     }
 }
 
+/// An Open MPI, with the UCX and libfabric that are installed beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stack {
+    Host,
+    Debian13,
+}
+
 pub struct Site<'a> {
+    pub stack: Stack,
     pub place: &'a Place,
     pub lineup: &'a Lineup,
     pub mpi: &'a OpenMpi,
@@ -40,13 +48,19 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn open(place: &'a Place, lineup: &'a Lineup, mpi: &'a OpenMpi) -> Result<Self> {
+    pub fn open(
+        stack: Stack,
+        place: &'a Place,
+        lineup: &'a Lineup,
+        mpi: &'a OpenMpi,
+    ) -> Result<Self> {
+        let adapter = Adapter { promises_order: false, ..Adapter::default() };
         let (bed, cpus) = match place {
-            Place::Adapter => (Bed::adapter(Adapter::default())?, Some(probe::choose_cpus()?)),
+            Place::Adapter => (Bed::adapter(adapter)?, Some(probe::choose_cpus()?)),
             Place::SoftRoce => (Bed::guests(&Guests::one())?, None),
             Place::Hosts(_) => (Bed::native()?, None),
         };
-        let mut site = Self { place, lineup, mpi, bed, cpus, has_software_devices: false };
+        let mut site = Self { stack, place, lineup, mpi, bed, cpus, has_software_devices: false };
         if let Place::Hosts(hosts) = place {
             let list = mpi.command("mpirun").args(["-n", "2", "--host", &hosts.join(",")]);
             let listed = site.bed.run(&list.args(["ls", "/sys/class/infiniband"]))?.checked();
@@ -55,6 +69,16 @@ impl<'a> Site<'a> {
             site.has_software_devices = devices.lines().all(is_software);
         }
         Ok(site)
+    }
+
+    /// What its files are called.
+    pub fn name(&self) -> String {
+        self.place.name().to_owned() + if self.stack == Stack::Debian13 { "-debian13" } else { "" }
+    }
+
+    pub fn contenders(&self) -> impl Iterator<Item = Contender> + Clone + use<> {
+        let is_adapter = *self.place == Place::Adapter;
+        Contender::ALL.into_iter().filter(move |&c| is_adapter || c != Contender::VerbsPromised)
     }
 
     pub fn pace(&self) -> Pace {
@@ -69,13 +93,15 @@ impl<'a> Site<'a> {
 
     /// Says what kind of device it is, for every table and plot.
     pub fn label(&self) -> String {
-        match self.place {
+        let bed = match self.place {
             Place::Hosts([first, second]) if self.has_software_devices => {
                 format!("{first} and {second} (software devices, not hardware)")
             }
             Place::Hosts([first, second]) => format!("{first} and {second}"),
-            _ => self.bed.to_string(),
-        }
+            Place::Adapter => format!("{}, promising no order", self.bed),
+            Place::SoftRoce => self.bed.to_string(),
+        };
+        format!("{bed}, under Open MPI {}", self.mpi.version())
     }
 
     /// Runs two ranks of a program. An error means that the bed failed, not the job.
@@ -102,7 +128,9 @@ impl<'a> Site<'a> {
             mpirun = mpirun.env("OMPI_MCA_orte_allowed_exit_without_sync", "1");
             mpirun = mpirun.env("PRTE_MCA_prte_allowed_exit_without_sync", "1");
         }
-        mpirun = mpirun.args(self.lineup.component_path(contender, self.place));
+        if let Some(path) = self.lineup.component_path(contender, self.place) {
+            mpirun = self.mpi.set_component_path(mpirun, &path, &self.bed)?;
+        }
         for (name, value) in self.lineup.settings(contender, self.place, kind) {
             mpirun = if name.starts_with(char::is_uppercase) {
                 mpirun.args(["-x", &format!("{name}={value}")])

@@ -43,7 +43,7 @@ pub fn run(site: &Site, programs: &Programs) -> Result<Vec<Check>> {
             (!is_valid).then(|| Failure::new("its check did not pass", &output))
         });
         let verdict = failure.as_ref().map_or("passed", |failure| &failure.reason);
-        let (place, seconds) = (site.place.name(), output.elapsed.as_secs_f64());
+        let (place, seconds) = (site.name(), output.elapsed.as_secs_f64());
         eprintln!("{place} validation  {program:<16} {seconds:4.1} s  {verdict}");
         Ok(Check { program, arguments, failure })
     };
