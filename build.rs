@@ -6,8 +6,7 @@ use std::{env, fs};
 
 const SERIES: [&str; 2] = ["4.1.", "5.0."];
 const BTL_HEADER: &str = "opal/mca/btl/btl.h";
-const OPAQUE: &str =
-    "opal_(free_list_item|convertor|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
+const OPAQUE: &str = "opal_(free_list_item|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
 const GLUE: [&str; 5] = ["glue", "layouts", "memory", "ob1", "windows"];
 const OFFERED: &str = "src/ompi/offered.rs";
 
@@ -35,6 +34,10 @@ fn build() -> Result<(), String> {
     check_rdma_core()?;
     let version = open_mpi_version()?;
     println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
+    println!("cargo::rustc-check-cfg=cfg(open_mpi_4)");
+    if version.starts_with("4.") {
+        println!("cargo::rustc-cfg=open_mpi_4");
+    }
     let mut flags = vec!["-Ic_glue".into(), format!("-I{}", out.display())];
     flags.extend(match setting("OMPI_SOURCE") {
         Some(source) => flags_for_source(Path::new(&source), &version)?,
@@ -196,9 +199,11 @@ fn bind(flags: &[String], to: &Path) -> Result<(), String> {
         // Open MPI 5.0 names this type, which libclang lacks before 15. Nothing bound uses it.
         .clang_arg("-D_Float16=short")
         .allowlist_function("glue_.*")
-        .allowlist_type("mca_btl_base_(component|module|descriptor)_t")
+        .allowlist_type("mca_btl_base_(component|module|descriptor|receive_descriptor)_t")
         .allowlist_type(OPAQUE)
-        .allowlist_var("(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|OPAL_(SUCCESS|ERROR|ERR_.*)")
+        .allowlist_var(
+            "(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|glue_triggers|OPAL_(SUCCESS|ERROR|ERR_.*)",
+        )
         .blocklist_type("Glue[A-Z].*")
         .opaque_type(OPAQUE)
         .prepend_enum_name(false)

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "opal/class/opal_bitmap.h"
-#include "opal/datatype/opal_convertor.h"
 #include "opal/mca/base/base.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/btl/base/base.h"
@@ -35,7 +34,7 @@
 bool *glue_uses_threads;
 GlueHooks glue_hooks;
 static void *libmpi = RTLD_DEFAULT;
-static mca_btl_active_message_callback_t *triggers;
+mca_btl_active_message_callback_t *glue_triggers;
 
 static int match_library(struct dl_phdr_info *library, size_t size, void *name)
 {
@@ -59,7 +58,7 @@ const char *glue_attach(const GlueHooks *offered)
     open_loaded("open-pal.so", RTLD_GLOBAL);
     libmpi = open_loaded("/libmpi.so", RTLD_LOCAL);
     glue_uses_threads = dlsym(RTLD_DEFAULT, "opal_uses_threads");
-    triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
+    glue_triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
     return dlsym(RTLD_DEFAULT, "opal_version_string");
 }
 
@@ -156,11 +155,6 @@ void glue_register_counter(const mca_base_component_t *component, const char *na
 int glue_verbosity(void)
 {
     return VARIABLE(opal_btl_base_framework).framework_verbose;
-}
-
-bool glue_has_threads(void)
-{
-    return opal_uses_threads;
 }
 
 static uint32_t job_size(void)
@@ -279,45 +273,4 @@ size_t glue_pack(opal_convertor_t *convertor, uint8_t *into, size_t count)
     struct iovec piece = {.iov_base = into, .iov_len = count};
     uint32_t pieces = 1;
     return opal_convertor_pack(convertor, &piece, &pieces, &count) < 0 ? 0 : count;
-}
-
-bool glue_pack_last(opal_convertor_t *convertor, uint8_t *into, size_t count)
-{
-#if OPAL_MAJOR_VERSION >= 5
-    const uint32_t on_device = CONVERTOR_ACCELERATOR;
-#else
-    const uint32_t on_device = CONVERTOR_CUDA;
-#endif
-    if ((convertor->flags & (CONVERTOR_NO_OP | on_device)) != CONVERTOR_NO_OP) {
-        return glue_pack(convertor, into, count) == count;
-    }
-    void *from;
-    opal_convertor_get_current_pointer(convertor, &from);
-    memcpy(into, from, count);
-    return true;
-}
-
-bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,
-                  uint8_t tag, uint8_t *bytes, size_t count)
-{
-    if (tag >= MCA_BTL_TAG_MAX || NULL == triggers[tag].cbfunc) {
-        return false;
-    }
-    mca_btl_base_segment_t segment = {.seg_addr.pval = bytes, .seg_len = count};
-#if OPAL_MAJOR_VERSION >= 5
-    mca_btl_base_receive_descriptor_t descriptor = {.endpoint = endpoint,
-                                                    .des_segments = &segment,
-                                                    .des_segment_count = 1,
-                                                    .tag = tag,
-                                                    .cbdata = triggers[tag].cbdata};
-    triggers[tag].cbfunc(module, &descriptor);
-#else
-    /* Receivers read only these two fields, and clearing the rest shows in the message rate. */
-    mca_btl_base_descriptor_t descriptor;
-    descriptor.des_segments = &segment;
-    descriptor.des_segment_count = 1;
-    (void) endpoint;
-    triggers[tag].cbfunc(module, tag, &descriptor, triggers[tag].cbdata);
-#endif
-    return true;
 }

@@ -14,6 +14,7 @@
 #endif
 
 #include "opal/constants.h"
+#include "opal/datatype/opal_convertor.h"
 #include "opal/mca/btl/btl.h"
 #include "opal/mca/rcache/rcache.h"
 
@@ -26,12 +27,15 @@ enum {
     GLUE_MCA_MAJOR = MCA_BASE_VERSION_MAJOR,
     GLUE_MCA_MINOR = MCA_BASE_VERSION_MINOR,
     GLUE_BTL_MAJOR = 3,
+    GLUE_CONVERTOR_NO_OP = CONVERTOR_NO_OP,
 #if OPAL_MAJOR_VERSION >= 5
     GLUE_BTL_MINOR = 3,
+    GLUE_CONVERTOR_ACCELERATOR = CONVERTOR_ACCELERATOR,
     /* Tells osc/rdma that a put's callback means that the data is at the target. */
     GLUE_FLAG_REMOTE_COMPLETION = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION,
 #else
     GLUE_BTL_MINOR = 1,
+    GLUE_CONVERTOR_ACCELERATOR = CONVERTOR_CUDA,
     GLUE_FLAG_REMOTE_COMPLETION = 0,
 #endif
 };
@@ -56,7 +60,6 @@ char *glue_read_parameter(const char *full_name, const char **origin);
 void glue_register_counter(const mca_base_component_t *component, const char *name,
                            const char *help, bool is_level, size_t index);
 int glue_verbosity(void);
-bool glue_has_threads(void);
 GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
 void glue_poll_often(int (*progress)(void));
@@ -79,19 +82,15 @@ void glue_mark_reachable(struct opal_bitmap_t *reachable, int index);
 /* Returns how many bytes it packed. */
 size_t glue_pack(struct opal_convertor_t *convertor, uint8_t *into, size_t count);
 
-/* The same for a convertor that is not used again, and may not be advanced. False if it is short. */
-bool glue_pack_last(struct opal_convertor_t *convertor, uint8_t *into, size_t count);
-
-/* Returns false if nobody has registered the tag. */
-bool glue_deliver(mca_btl_base_module_t *module, struct mca_btl_base_endpoint_t *endpoint,
-                  uint8_t tag, uint8_t *bytes, size_t count);
+/* Who receives each tag's messages. There are MCA_BTL_TAG_MAX. */
+extern mca_btl_active_message_callback_t *glue_triggers;
 
 /* layouts.c: what the glue assumes of Open MPI's structures. */
 
 /* Whether they have the sizes that these headers give them. Safe with any Open MPI. */
 bool glue_sizes_match(void);
 
-/* Whether glue_pack_last reads a convertor and its datatype as Open MPI does. Needs the runtime. */
+/* Whether the fields that `sendi` reads of a convertor are where we expect. Needs the runtime. */
 bool glue_convertor_matches(void);
 
 /* ob1.c: ob1's private structures. */

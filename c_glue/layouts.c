@@ -4,7 +4,6 @@
 
 #include <string.h>
 
-#include "opal/datatype/opal_convertor.h"
 #include "opal/util/proc.h"
 
 bool glue_sizes_match(void)
@@ -13,7 +12,7 @@ bool glue_sizes_match(void)
            && HAS_OUR_SIZE(opal_convertor_t) && HAS_OUR_SIZE(opal_datatype_t);
 }
 
-/* Packs two bytes that are `stride` apart, behind a gap, and reads the fields that the glue uses. */
+/* Packs two bytes that are `stride` apart, behind a gap, and reads the fields that `sendi` uses. */
 static bool packs_two_bytes(ptrdiff_t stride)
 {
     enum { GAP = 3 };
@@ -25,11 +24,11 @@ static bool packs_two_bytes(ptrdiff_t stride)
     opal_convertor_t *convertor = opal_convertor_create(opal_proc_local_get()->proc_arch, 0);
     opal_convertor_prepare_for_send(convertor, type, 1, source);
 
-    /* The inline path follows these pointers, so they are checked first. */
     bool matches = convertor->pDesc == type && convertor->pBaseBuf == source
                    && 0 == convertor->bConverted && GAP == type->true_lb
                    && sizeof packed == convertor->local_size
-                   && glue_pack_last(convertor, packed, sizeof packed)
+                   && (1 == stride) == !!(convertor->flags & CONVERTOR_NO_OP)
+                   && glue_pack(convertor, packed, sizeof packed) == sizeof packed
                    && packed[0] == source[GAP] && packed[1] == source[GAP + stride];
     OBJ_RELEASE(convertor);
     OBJ_RELEASE(type);

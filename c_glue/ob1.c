@@ -5,8 +5,6 @@
 
 #include <string.h>
 
-#include "opal/datatype/opal_convertor.h"
-
 /* How mca_pml_ob1_rdma_frag_t ends. */
 struct fragment_end {
     size_t rdma_length;

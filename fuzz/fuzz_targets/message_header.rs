@@ -1,9 +1,9 @@
-//! A frame's header, and the control or the pack that may follow it.
+//! A frame's header, and the control message or the coalesced messages that may follow it.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     checks::header(bytes);
     checks::control(bytes);
-    checks::pack(bytes);
+    checks::coalesced(bytes);
 });

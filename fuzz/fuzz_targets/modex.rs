@@ -1,7 +1,7 @@
-//! The card that a peer publishes.
+//! The modex entry that a peer publishes.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    checks::card(bytes);
+    checks::modex_entry(bytes);
 });

@@ -3,6 +3,6 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    checks::ring(bytes, None);
-    checks::ring(bytes, Some(0));
+    checks::ring(bytes, false);
+    checks::ring(bytes, true);
 });

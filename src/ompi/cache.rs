@@ -1,79 +1,145 @@
-//! The process's registration cache, and who tells it of changed pages.
+//! The process's registration cache, who tells it of changed pages, and what it is asked for.
 
+use std::ffi::c_void;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{PoisonError, RwLock};
 
-use super::{handle, hooks, parameters, report, threads};
+use super::handle::{Handles, Purpose};
+use super::hooks::{CHANGES, Hooks};
+use super::refusals::Request;
+use super::report;
+use super::threads::Threads;
+use super::truncation::{self, Receives};
 use crate::protocol::counters::Counters;
-use crate::rcache::{Cache, Changes, Limits, Log, Monitor, Sources};
+use crate::protocol::fault::DeviceError;
+use crate::rcache::{
+    Access, Cache, Entry, Limits, Log, Monitor, Refusal, Sources, is_read_only, pages_of,
+};
 use crate::verbs::{Registrar, Waiter, page_bytes};
 
-static CACHE: RwLock<Option<Cache>> = RwLock::new(None);
-pub static CHANGES: Changes = Changes::new();
+/// A shorter message is copied sooner than its memory is registered and released.
+const MIN_UNCACHED_BYTES: usize = 256 << 10;
 
-pub static FAILURES: AtomicU64 = AtomicU64::new(0);
-pub static UNWATCHED_BUFFERS: AtomicU64 = AtomicU64::new(0);
-
-/// `None` unless the module is in use.
-pub fn with<T>(action: impl FnOnce(&Cache) -> T) -> Option<T> {
-    CACHE.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(action)
+pub struct Registrations {
+    cache: Cache,
+    /// Closed after the cache has gone.
+    hooks: Option<Hooks>,
+    threads: Threads,
+    receives: Option<Receives>,
+    handles: Handles,
+    failures: AtomicU64,
+    unwatched_buffers: AtomicU64,
 }
 
-/// `helper` is woken when the program has given up pages that may be pinned.
-pub fn create(registrar: Registrar, locked_bytes: Option<usize>, helper: Waiter) {
-    let leave_pinned = parameters::leave_pinned();
-    let is_wanted = leave_pinned != Some(false);
-    let has_hooks = is_wanted && hooks::open();
-    let monitor = is_wanted.then(|| Monitor::start(&CHANGES, move || helper.wake()));
-    let monitor = monitor.and_then(|started| {
-        started.inspect_err(|reason| report::verbose(|| reason.to_string())).ok()
-    });
-    let trusts_hooks = has_hooks && leave_pinned == Some(true);
-    if monitor.is_none() && !trusts_hooks {
-        hooks::close();
+impl Registrations {
+    /// `helper` is woken when the program has given up pages that may be pinned.
+    pub fn new(
+        registrar: Registrar,
+        locked_bytes: Option<usize>,
+        leave_pinned: Option<bool>,
+        helper: Waiter,
+    ) -> Self {
+        let is_wanted = leave_pinned != Some(false);
+        let hooks = is_wanted.then(Hooks::open).flatten();
+        let monitor = is_wanted.then(|| Monitor::start(&CHANGES, move || helper.wake()));
+        let monitor = monitor.and_then(|started| {
+            started.inspect_err(|reason| report::verbose(|| reason.to_string())).ok()
+        });
+        let trusts_hooks = hooks.is_some() && leave_pinned == Some(true);
+        let hooks = hooks.filter(|_| monitor.is_some() || trusts_hooks);
+        let sources = Sources { changes: &CHANGES, monitor, trusts_hooks };
+        // SAFETY: the call takes no pointer.
+        let host_bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * page_bytes();
+        let cached_bytes = host_bytes / 2 / report::own_process().ranks_on_host.max(1);
+        let cache = Cache::new(registrar, sources, Limits { locked_bytes, cached_bytes });
+        let (threads, handles, failures, unwatched_buffers) = Default::default();
+        let receives = Receives::find();
+        Self { cache, hooks, threads, receives, handles, failures, unwatched_buffers }
     }
-    let sources = Sources { changes: &CHANGES, monitor, trusts_hooks };
-    // SAFETY: the call takes no pointer.
-    let host_bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * page_bytes();
-    let cached_bytes = host_bytes / 2 / report::own_process().ranks_on_host.max(1);
-    let cache = Cache::new(registrar, sources, Limits { locked_bytes, cached_bytes });
-    FAILURES.store(0, Relaxed);
-    UNWATCHED_BUFFERS.store(0, Relaxed);
-    *CACHE.write().unwrap_or_else(PoisonError::into_inner) = Some(cache);
-    report::verbose(|| format!("registration cache: {}", describe()));
-}
 
-pub fn destroy() {
-    handle::free_spares();
-    let cache = CACHE.write().unwrap_or_else(PoisonError::into_inner).take();
-    drop(cache);
-    hooks::close();
-}
-
-/// A hit costs no system call while Open MPI's hooks report each call of the C library before it is
-/// made, and no other thread can be inside a system call of its own.
-#[inline]
-pub fn log(cache: &Cache) -> Log {
-    let is_complete = cache.sources().trusts_hooks || (hooks::are_open() && threads::is_alone());
-    if is_complete { Log::Complete } else { Log::MayLag }
-}
-
-pub fn describe() -> &'static str {
-    match with(|cache| (cache.sources().monitor.is_some(), cache.sources().trusts_hooks)) {
-        Some((true, false)) => "userfaultfd",
-        Some((true, true)) => "userfaultfd,hooks",
-        Some((false, true)) => "hooks",
-        Some((false, false)) | None => "off",
+    pub fn cache(&self) -> &Cache {
+        &self.cache
     }
-}
 
-pub fn evict_idle() {
-    with(Cache::evict_idle);
-}
+    pub fn handles(&self) -> &Handles {
+        &self.handles
+    }
 
-pub fn add_counts(counters: &mut Counters) {
-    (counters.registrations, counters.open_registrations) = with(Cache::counts).unwrap_or_default();
-    counters.unwatched_buffers = UNWATCHED_BUFFERS.load(Relaxed);
-    counters.registration_failures = FAILURES.load(Relaxed);
+    pub fn threads(&self) -> &Threads {
+        &self.threads
+    }
+
+    /// `None` for a message that is better copied.
+    pub fn acquire(&self, request: Request) -> Result<Option<Arc<Entry>>, Refusal> {
+        let (pages, cache) = (pages_of(request.address, request.bytes), &self.cache);
+        let (access, charge) = request.purpose.terms();
+        // A hit costs no system call while Open MPI's hooks report each call of the C library before
+        // it is made, and no other thread can be inside a system call of its own.
+        let is_complete =
+            cache.sources().trusts_hooks || (self.hooks.is_some() && self.threads.is_alone());
+        let log = if is_complete { Log::Complete } else { Log::MayLag };
+        if let Some(entry) = cache.find(&pages, access, log) {
+            return Ok(Some(entry));
+        }
+        let watch = cache.watch(&pages);
+        if watch.is_none() {
+            self.unwatched_buffers.fetch_add(1, Relaxed);
+            if request.purpose == Purpose::Send && request.bytes < MIN_UNCACHED_BYTES {
+                return Ok(None);
+            }
+        }
+        // SAFETY: Open MPI asks for this access, and holds the handle only while the memory lasts.
+        let outcome = match unsafe { cache.register(&pages, access, charge, watch) } {
+            // A window on memory that cannot be written still serves gets.
+            Err(Refusal::Device(DeviceError { errno: libc::EFAULT, .. }))
+                if access == Access::Atomic && is_read_only(&pages) =>
+            {
+                // SAFETY: as above, with less access.
+                unsafe { cache.register(&pages, Access::Read, charge, None) }
+            }
+            outcome => outcome,
+        };
+        self.failures.fetch_add(outcome.is_err().into(), Relaxed);
+        outcome.map(Some)
+    }
+
+    /// Whether a receive's size can be found. If not, ob1 must copy, which it does within bounds.
+    pub fn sees_truncation(&self) -> bool {
+        self.receives.is_some()
+    }
+
+    /// How much of a get into a receive buffer to carry out, or `None` if that cannot be told.
+    ///
+    /// # Safety
+    ///
+    /// `fragment` is the object that ob1 has given for a get into `local`.
+    pub unsafe fn room_bytes(
+        &self,
+        fragment: *const c_void,
+        local: *const c_void,
+        bytes: usize,
+    ) -> Option<usize> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.receives?.room_bytes(&self.cache, fragment, local, bytes) }
+    }
+
+    pub fn limit_put(&self, request: &mut [u8]) {
+        truncation::limit_put(self.receives, &self.cache, request);
+    }
+
+    pub fn describe(&self) -> &'static str {
+        match (self.cache.sources().monitor.is_some(), self.cache.sources().trusts_hooks) {
+            (true, false) => "userfaultfd",
+            (true, true) => "userfaultfd,hooks",
+            (false, true) => "hooks",
+            (false, false) => "off",
+        }
+    }
+
+    pub fn add_counts(&self, counters: &mut Counters) {
+        (counters.registrations, counters.open_registrations) = self.cache.counts();
+        counters.unwatched_buffers = self.unwatched_buffers.load(Relaxed);
+        counters.registration_failures = self.failures.load(Relaxed);
+    }
 }

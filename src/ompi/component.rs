@@ -2,13 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
-use std::sync::Mutex;
 
 use super::offered::GlueHooks;
 use super::sys::{self, Module};
-use super::{
-    fault_tolerance, guard, hooks, module, parameters, progress, report, staging, start, stop,
-};
+use super::{fault_tolerance, guard, hooks, parameters, progress, report, staging, start, stop};
+use crate::lock::Lock;
 use crate::settings::{self, Settings};
 
 const BUILT_FOR: &str = env!("OPEN_MPI_VERSION");
@@ -55,7 +53,7 @@ static mut mca_btl_verbs_component: sys::mca_btl_base_component_t = {
     base.mca_type_minor_version = sys::GLUE_BTL_MINOR as c_int;
     base.mca_component_name = name("verbs");
     // These name the modex key, so they are Open MPI's: builds of different wire versions must find
-    // each other's cards to refuse them clearly.
+    // each other's entries to refuse them clearly.
     base.mca_component_major_version = sys::GLUE_MAJOR as c_int;
     base.mca_component_minor_version = sys::GLUE_MINOR as c_int;
     base.mca_component_release_version = sys::GLUE_RELEASE as c_int;
@@ -68,14 +66,10 @@ static mut mca_btl_verbs_component: sys::mca_btl_base_component_t = {
 };
 
 /// From open to init.
-static SETTINGS: Mutex<Option<Result<Settings, settings::Error>>> = Mutex::new(None);
+static SETTINGS: Lock<Option<Result<Settings, settings::Error>>> = Lock::new(None);
 
-pub fn pointer() -> *mut sys::mca_btl_base_component_t {
+fn pointer() -> *mut sys::mca_btl_base_component_t {
     &raw mut mca_btl_verbs_component
-}
-
-pub fn identity() -> *const sys::mca_base_component_t {
-    pointer().cast()
 }
 
 /// Open MPI checks nothing that tells its series apart, and a wrong build would corrupt memory.
@@ -113,9 +107,9 @@ fn is_right_build(has_runtime: bool, is_required: bool) -> bool {
 extern "C" fn register() -> c_int {
     guard(|| {
         let has_counters = check_build(false).is_ok();
-        parameters::register();
+        parameters::register(pointer().cast());
         if has_counters {
-            parameters::register_counters();
+            parameters::register_counters(pointer().cast());
         }
         sys::OPAL_SUCCESS
     })
@@ -127,7 +121,7 @@ extern "C" fn open() -> c_int {
         if !is_right_build(false, settings.as_ref().is_ok_and(|settings| settings.require)) {
             return sys::OPAL_ERR_NOT_AVAILABLE;
         }
-        *SETTINGS.lock().expect("not poisoned") = Some(settings);
+        *SETTINGS.lock() = Some(settings);
         sys::OPAL_SUCCESS
     })
 }
@@ -136,11 +130,11 @@ extern "C" fn open() -> c_int {
 unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Module {
     guard(|| {
         report::identify();
-        let settings =
-            SETTINGS.lock().expect("not poisoned").take().unwrap_or_else(parameters::resolve);
+        let settings = SETTINGS.lock().take().unwrap_or_else(parameters::resolve);
         // Open MPI would swallow an error and run the job on TCP.
         let settings = settings.unwrap_or_else(|error| report::die(&error.to_string()));
-        let is_started = is_right_build(true, settings.require) && start::start(settings);
+        let is_started =
+            is_right_build(true, settings.require) && start::start(pointer(), settings);
         // SAFETY: `count` is the caller's variable, and Open MPI frees the array.
         unsafe {
             count.write(is_started.into());
@@ -149,7 +143,7 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
             }
             let modules = libc::malloc(size_of::<*mut Module>()).cast::<*mut Module>();
             assert!(!modules.is_null(), "out of memory");
-            modules.write(module::pointer());
+            modules.write(sys::module());
             modules
         }
     })

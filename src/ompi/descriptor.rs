@@ -1,17 +1,18 @@
 //! Send descriptors, each with ordinary memory for its message, so that none is ever refused.
 //!
-//! A long message is written straight into a registered buffer when there is one. It moves to the
+//! A long message is written straight into a send buffer when there is one. It moves to the
 //! descriptor's own memory only if it then has to wait.
 
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use static_assertions::const_assert_eq;
 
-use super::sys::{self, RawDescriptor};
+use super::sys::{self, RawDescriptor, RawEndpoint};
 use crate::protocol::config::MESSAGE_BYTES_RANGE;
-use crate::protocol::{PeerId, Staged};
-use crate::verbs::Verbs;
+use crate::protocol::{Message, SendBuffer};
+use crate::verbs::Buffer;
 
 /// Room for ob1's header, so that a message of a round size does not spill into the next class.
 const HEADER_BYTES: usize = 128;
@@ -28,10 +29,10 @@ const MAX_SPARE_BYTES: usize = 2 << 20;
 struct Inner {
     base: RawDescriptor,
     segment: sys::mca_btl_base_segment_t,
-    peer: PeerId,
+    endpoint: *mut RawEndpoint,
     tag: u8,
     class: u8,
-    staged: Option<Staged<Verbs>>,
+    buffer: Option<SendBuffer<Buffer>>,
     /// Words, so that the headers which ob1 writes here are aligned.
     memory: NonNull<[u64]>,
 }
@@ -53,10 +54,10 @@ impl Descriptor {
         let inner = Inner {
             base,
             segment,
-            peer: PeerId(0),
+            endpoint: ptr::null_mut(),
             tag: 0,
             class: class as u8,
-            staged: None,
+            buffer: None,
             memory,
         };
         Self(NonNull::from(Box::leak(Box::new(inner))))
@@ -65,68 +66,49 @@ impl Descriptor {
     /// # Safety
     ///
     /// `raw` came from [`into_raw`](Self::into_raw), and Open MPI is giving it back.
-    #[inline]
     pub unsafe fn from_raw(raw: *mut RawDescriptor) -> Self {
         // SAFETY: it was not null then.
         Self(unsafe { NonNull::new_unchecked(raw.cast()) })
     }
 
-    #[inline]
     pub fn into_raw(self) -> *mut RawDescriptor {
-        ManuallyDrop::new(self).as_raw()
+        ManuallyDrop::new(self).0.as_ptr().cast()
     }
 
-    #[inline]
-    pub fn as_raw(&self) -> *mut RawDescriptor {
-        self.0.as_ptr().cast()
-    }
-
-    #[inline]
     fn inner(&self) -> &Inner {
         // SAFETY: the handle owns it.
         unsafe { self.0.as_ref() }
     }
 
-    #[inline]
     fn inner_mut(&mut self) -> &mut Inner {
         // SAFETY: the handle owns it.
         unsafe { self.0.as_mut() }
     }
 
-    #[inline]
-    pub fn has_flag(&self, flag: u32) -> bool {
-        self.inner().base.des_flags & flag != 0
+    /// Whether we free it once it is sent.
+    pub fn is_ours(&self) -> bool {
+        self.inner().base.des_flags & sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP != 0
     }
 
-    #[inline]
     pub fn callback(&self) -> sys::mca_btl_base_completion_fn_t {
         self.inner().base.des_cbfunc
     }
 
-    /// The peer that it was last sent to.
-    #[inline]
-    pub fn peer(&self) -> PeerId {
-        self.inner().peer
+    /// The endpoint and the tag that it was last sent with.
+    pub fn destination(&self) -> (*mut RawEndpoint, u8) {
+        (self.inner().endpoint, self.inner().tag)
     }
 
-    /// The tag that it was last sent with.
-    pub fn tag(&self) -> u8 {
-        self.inner().tag
+    pub fn set_destination(&mut self, endpoint: *mut RawEndpoint, tag: u8) {
+        (self.inner_mut().endpoint, self.inner_mut().tag) = (endpoint, tag);
     }
 
-    #[inline]
-    pub fn set_destination(&mut self, peer: PeerId, tag: u8) {
-        (self.inner_mut().peer, self.inner_mut().tag) = (peer, tag);
-    }
-
-    #[inline]
     fn heap_bytes(&self) -> usize {
         size_of::<Inner>() + self.inner().memory.len() * 8
     }
 
     /// The caller may have shortened the message, so this is read when it is sent.
-    #[inline]
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         (self.inner().segment.seg_len as usize).min(self.inner().memory.len() * 8)
     }
 
@@ -140,35 +122,32 @@ impl Descriptor {
         unsafe { self.inner().segment.seg_addr.pval.cast() }
     }
 
-    #[inline]
-    pub fn is_staged(&self) -> bool {
-        self.inner().staged.is_some()
-    }
-
-    /// Takes the registered buffer, if there is one, and points back at the descriptor's own memory.
-    #[inline]
-    pub fn take_staged(&mut self) -> Option<Staged<Verbs>> {
+    /// Takes the send buffer, if there is one, and points back at the descriptor's own memory.
+    pub fn take_buffer(&mut self) -> Option<SendBuffer<Buffer>> {
         let inner = self.inner_mut();
         inner.segment.seg_addr.pval = inner.memory.as_ptr().cast();
-        inner.staged.take()
-    }
-
-    /// Copies the message out of a registered buffer that it cannot keep.
-    pub fn spill(&mut self, staged: &mut Staged<Verbs>) {
-        let bytes = self.len();
-        // SAFETY: the handle owns the memory.
-        let memory = unsafe { self.inner_mut().memory.as_mut() };
-        zerocopy::IntoBytes::as_mut_bytes(memory)[..bytes]
-            .copy_from_slice(&staged.payload()[..bytes]);
+        inner.buffer.take()
     }
 }
 
-/// The message, where it is in the descriptor's own memory.
+impl Message for Descriptor {
+    /// ob1 updates its request after `send` returns, so such a callback must wait for progress.
+    fn always_calls_back(&self) -> bool {
+        self.inner().base.des_flags & sys::MCA_BTL_DES_SEND_ALWAYS_CALLBACK != 0
+    }
+}
+
 impl AsRef<[u8]> for Descriptor {
-    #[inline]
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the handle owns the memory, which is initialised and at least `len` long.
-        unsafe { std::slice::from_raw_parts(self.inner().memory.as_ptr().cast(), self.len()) }
+        // SAFETY: the handle owns that memory, which is initialised and at least `len` long.
+        unsafe { slice::from_raw_parts(self.data(), self.len()) }
+    }
+}
+
+impl AsMut<[u8]> for Descriptor {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `as_ref`.
+        unsafe { slice::from_raw_parts_mut(self.data(), self.len()) }
     }
 }
 
@@ -206,15 +185,20 @@ impl Default for FreeLists {
 
 impl FreeLists {
     #[inline(always)]
-    pub fn take(&mut self, bytes: usize, flags: u32, staged: Option<Staged<Verbs>>) -> Descriptor {
+    pub fn take(
+        &mut self,
+        bytes: usize,
+        flags: u32,
+        buffer: Option<SendBuffer<Buffer>>,
+    ) -> Descriptor {
         let (class, capacity_bytes) = class_of(bytes);
         let spare = self.lists[class].pop().inspect(|spare| self.bytes -= spare.heap_bytes());
         let mut descriptor = spare.unwrap_or_else(|| Descriptor::new(class, capacity_bytes));
         let raw = descriptor.0.as_ptr();
         let inner = descriptor.inner_mut();
         inner.segment.seg_len = bytes as u64;
-        inner.segment.seg_addr.pval = match staged {
-            Some(staged) => inner.staged.insert(staged).payload().as_mut_ptr().cast(),
+        inner.segment.seg_addr.pval = match buffer {
+            Some(buffer) => inner.buffer.insert(buffer).payload(bytes).address.cast(),
             None => inner.memory.as_ptr().cast(),
         };
         inner.base.des_segments =
@@ -226,8 +210,7 @@ impl FreeLists {
         descriptor
     }
 
-    /// Takes a descriptor that has no registered buffer.
-    #[inline]
+    /// Takes a descriptor that has no send buffer.
     pub fn give(&mut self, descriptor: Descriptor) {
         if self.bytes < MAX_SPARE_BYTES {
             self.bytes += descriptor.heap_bytes();

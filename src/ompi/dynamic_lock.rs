@@ -7,7 +7,7 @@
 use std::cell::Cell;
 
 use super::sys;
-use crate::protocol::PeerId;
+use crate::protocol::EndpointId;
 use crate::protocol::fabric::Atomic;
 
 pub const EXCLUSIVE: u64 = 1 << 63;
@@ -20,7 +20,7 @@ const MAY_BE_AFFECTED: bool = sys::GLUE_MAJOR == 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Lock {
-    peer: PeerId,
+    peer: EndpointId,
     address: u64,
     has_read_count: bool,
 }
@@ -31,8 +31,7 @@ thread_local! {
 }
 
 /// Notes one of osc/rdma's own blocking reads. A program's gets must not come here.
-#[inline]
-pub fn note_read(peer: PeerId, address: u64) {
+pub fn note_read(peer: EndpointId, address: u64) {
     if MAY_BE_AFFECTED
         && let Some(lock) = LOCK.get()
         && (peer, address) == (lock.peer, lock.address + COUNT_OFFSET)
@@ -42,8 +41,7 @@ pub fn note_read(peer: PeerId, address: u64) {
 }
 
 /// Notes an atomic, and says whether [`EXCLUSIVE`] must be cleared in its result.
-#[inline]
-pub fn note_atomic(peer: PeerId, address: u64, atomic: Atomic) -> bool {
+pub fn note_atomic(peer: EndpointId, address: u64, atomic: Atomic) -> bool {
     if !MAY_BE_AFFECTED {
         return false;
     }

@@ -6,59 +6,39 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::descriptor::Descriptor;
 use super::offered::GlueTarget as Target;
-use super::{guard, procs, report, state, sys};
-use crate::protocol::{Outcome, PeerId};
+use super::{guard, modex, report, sys};
+use crate::lock::Lock;
+use crate::protocol::Outcome;
+use crate::protocol::wire::modex::Name;
 
 /// As `mpi.h` has it, which is not in Open MPI's source.
 const MPI_ERR_PROC_FAILED: c_int = 75;
 
 const NO_TARGET: Target = Target { window: 0, rank: -1 };
 
-static IS_ON: AtomicBool = AtomicBool::new(false);
-
 /// The targets of the transfers that have failed, until their windows are freed.
-static FAILED: Mutex<Vec<Target>> = Mutex::new(Vec::new());
+static FAILED: Lock<Vec<Target>> = Lock::new(Vec::new());
 
 thread_local! {
     /// What the transfers that this thread starts are for.
     static CURRENT: Cell<Target> = const { Cell::new(NO_TARGET) };
 }
 
-fn failed() -> MutexGuard<'static, Vec<Target>> {
-    FAILED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn notice() {
-    IS_ON.store(sys::runtime().is_fault_tolerant, Relaxed);
-}
-
-#[inline]
-pub fn is_on() -> bool {
-    IS_ON.load(Relaxed)
-}
-
 /// Whether Open MPI has heard of the peer's death, from us or from its launcher.
 #[cold]
-pub fn is_dead(peer: PeerId) -> bool {
-    let name = state::lock().transport.name_of(peer);
-    let proc = procs::find(name);
+pub fn is_dead(peer: Name) -> bool {
+    let proc = modex::proc_of(peer);
     // SAFETY: Open MPI keeps the record.
     !proc.is_null() && !unsafe { sys::glue_proc_is_active(proc) }
 }
 
 /// Whether ob1 may have given up the request that a send was for. Its callback would fail or finish
 /// whichever send has the request now, and cut that one's peer off.
-#[inline]
-pub fn is_cancelled(descriptor: &Descriptor, outcome: Outcome) -> bool {
-    is_on()
-        && (sys::MCA_BTL_TAG_PML..sys::MCA_BTL_TAG_OSC_RDMA).contains(&descriptor.tag().into())
-        && (outcome != Outcome::Done || is_dead(descriptor.peer()))
+pub fn is_cancelled(peer: Name, tag: u8, outcome: Outcome) -> bool {
+    (sys::MCA_BTL_TAG_PML..sys::MCA_BTL_TAG_OSC_RDMA).contains(&tag.into())
+        && (outcome != Outcome::Done || is_dead(peer))
 }
 
 pub fn current_target() -> Target {
@@ -67,14 +47,14 @@ pub fn current_target() -> Target {
 
 /// Whether a transfer for this very rank has failed. Later ones may rest on what it never read.
 pub fn has_failed(target: Target) -> bool {
-    target.rank >= 0 && failed().contains(&target)
+    target.rank >= 0 && FAILED.lock().contains(&target)
 }
 
 pub fn note_failure(target: Target) {
     if target.window == 0 {
         report::die("a window's transfer to a dead rank has failed, and no MPI call can report it");
     }
-    let mut failed = failed();
+    let mut failed = FAILED.lock();
     if !failed.contains(&target) {
         failed.push(target);
     }
@@ -96,9 +76,9 @@ pub extern "C" fn leave_window(outer: Target, status: c_int) -> c_int {
     let concerns_call = |failed: &Target| {
         failed.window == call.window && (failed.rank == call.rank || failed.rank.min(call.rank) < 0)
     };
-    if guard(|| failed().iter().any(concerns_call)) { MPI_ERR_PROC_FAILED } else { status }
+    if guard(|| FAILED.lock().iter().any(concerns_call)) { MPI_ERR_PROC_FAILED } else { status }
 }
 
 pub fn forget_window(window: usize) {
-    failed().retain(|target| target.window != window);
+    FAILED.lock().retain(|target| target.window != window);
 }

@@ -3,61 +3,47 @@
 
 use std::hint::black_box;
 use std::io;
-use std::sync::{Barrier, Mutex};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use super::state::{self, State};
-use super::{cache, guard, report, stop};
-use crate::rcache::Cache;
+use super::state::State;
+use super::{explain, guard, report};
+use crate::lock::Lock;
 use crate::thread::Thread;
 use crate::verbs::Waiter;
 
-static HELPER: Mutex<Option<(Thread, Waiter)>> = Mutex::new(None);
+static HELPER: Lock<Option<(Thread, Waiter)>> = Lock::new(None);
 
-/// A thread's first allocation maps memory, and a component that starts after this one, such as
-/// UCX, may rewrite the code of `mmap` and `munmap` under it. So init waits for that allocation.
-static STARTED: Barrier = Barrier::new(2);
-
-/// The thread runs for as long as the state exists.
-pub fn start(waiter: Waiter) -> io::Result<()> {
-    let own_waiter = waiter.clone();
+/// The thread runs until the state is stopped.
+pub fn start(state: Arc<State>, waiter: Waiter) -> io::Result<()> {
+    // A thread's first allocation maps memory, and a component that starts after this one, such as
+    // UCX, may rewrite the code of `mmap` and `munmap` under it. So init waits for that allocation.
+    let started = Arc::new(Barrier::new(2));
+    let (own_waiter, own_started) = (waiter.clone(), Arc::clone(&started));
     let thread = Thread::spawn(c"btl_verbs", move || {
         black_box(Box::new(0));
-        STARTED.wait();
-        guard(|| run(&own_waiter));
+        own_started.wait();
+        guard(|| run(&state, &own_waiter));
     })?;
-    *HELPER.lock().expect("not poisoned") = Some((thread, waiter));
-    STARTED.wait();
+    *HELPER.lock() = Some((thread, waiter));
+    started.wait();
     Ok(())
 }
 
-/// Waits for the thread to end, once the state has been taken away.
+/// Waits for the thread to end, once the state is stopped.
 pub fn join() {
-    let helper = HELPER.lock().expect("not poisoned").take();
-    if let Some((thread, waiter)) = helper {
-        waiter.wake();
-        drop(thread);
-    }
+    HELPER.lock().take().inspect(|(_, waiter)| waiter.wake());
 }
 
-fn run(waiter: &Waiter) {
-    let start = Instant::now();
-    let mut watch = StallWatch::default();
-    let mut has_events = true;
-    loop {
-        let mut slot = state::slot();
-        let Some(state) = slot.as_mut() else { return };
+fn run(state: &State, waiter: &Waiter) {
+    let (start, mut watch, mut has_events) = (Instant::now(), StallWatch::default(), true);
+    while !state.is_stopped.load(Acquire) {
         let now = start.elapsed();
         let next_timer = state.transport.serve(now, has_events);
-        let next_look =
-            state.settings.stall_report.map(|period| watch.next_look(now, period, state));
-        let losses = state.transport.take_losses();
-        drop(slot);
-        stop::warn_of(&losses);
-        cache::with(Cache::apply_changes);
-        if let Some((period, lines)) = watch.report.take() {
-            report::stall(period, &lines);
-        }
+        let next_look = state.settings.stall_report.map(|period| watch.look(now, period, state));
+        explain::warn_of(&state.transport.take_losses());
+        state.registrations.cache().apply_changes();
         let deadline = next_timer.into_iter().chain(next_look).min();
         has_events = waiter.wait(deadline.map(|deadline| deadline.saturating_sub(start.elapsed())));
     }
@@ -67,29 +53,27 @@ fn run(waiter: &Waiter) {
 #[derive(Default)]
 struct StallWatch {
     next_look: Duration,
-    progress_calls: u64,
+    epoch: u64,
     traffic: u64,
     has_reported: bool,
-    report: Option<(Duration, Vec<String>)>,
 }
 
 impl StallWatch {
-    fn next_look(&mut self, now: Duration, period: Duration, state: &State) -> Duration {
+    /// Says when to look again.
+    fn look(&mut self, now: Duration, period: Duration, state: &State) -> Duration {
         if now >= self.next_look {
-            let (counters, calls) = (state.transport.counters(), state.transport.progress_calls());
-            let transfers = counters.puts + counters.gets + counters.device_atomics;
-            let traffic = counters.messages_sent
-                + counters.messages_received
-                + counters.software_atomics
-                + transfers;
-            let is_first_look = self.next_look.is_zero();
+            let (it, epoch) = (state.transport.counters(), state.transport.epoch());
+            let operations = it.puts + it.gets + it.device_atomics + it.software_atomics;
+            let traffic = it.messages_sent + it.messages_received + operations;
             if traffic != self.traffic {
                 self.has_reported = false;
-            } else if calls != self.progress_calls && !is_first_look && !self.has_reported {
+            } else if epoch != self.epoch && !self.next_look.is_zero() && !self.has_reported {
                 self.has_reported = true;
-                self.report = Some((period, state.transport.describe()));
+                let seconds = period.as_secs_f64();
+                let headline = format!("stalled: no RDMA traffic for {seconds} s while in MPI");
+                report::lines(&[vec![headline], state.transport.describe()].concat());
             }
-            (self.next_look, self.progress_calls, self.traffic) = (now + period, calls, traffic);
+            (self.next_look, self.epoch, self.traffic) = (now + period, epoch, traffic);
         }
         self.next_look
     }

@@ -1,20 +1,27 @@
 //! The boundary with Open MPI. Everything that C calls is here, and so is every call into C.
 //!
-//! `component` starts and stops the `state`. `module` lists the entry points, which are in `procs`,
-//! `send`, `one_sided` and `handle`; `progress` makes the calls back up. The state's lock is never
-//! held across such a call, a modex get or a call into the registration cache.
+//! Calls go down this list, and never up:
 //!
-//! Some files keep a fault of Open MPI's from reaching the program: `truncation`, `dynamic_lock`,
-//! `fault_tolerance`, `staging` and `refusals`.
+//! | Files | Job |
+//! |---|---|
+//! | `component`, `start`, `module`, `stop`, `helper`, `parameters` | The plug-in's life |
+//! | `procs`, `send`, `one_sided`, `register`, `progress` | The entry points, and the calls back up |
+//! | `state` | All that those share |
+//! | `descriptor`, `callback`, `handle`, `cache` | What Open MPI holds of ours |
+//! | `truncation`, `dynamic_lock`, `fault_tolerance`, `staging`, `refusals` | Each keeps a fault of Open MPI's from reaching the program |
+//! | `hooks`, `threads`, `explain`, `modex`, `report`, `sys` | What the runtime knows, and what we print |
 
 mod cache;
+mod callback;
 mod component;
 mod descriptor;
 mod dynamic_lock;
+mod explain;
 mod fault_tolerance;
 mod handle;
 mod helper;
 mod hooks;
+mod modex;
 mod module;
 mod offered;
 mod one_sided;
@@ -22,6 +29,7 @@ mod parameters;
 mod procs;
 mod progress;
 mod refusals;
+mod register;
 mod report;
 mod send;
 mod staging;

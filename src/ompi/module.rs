@@ -1,32 +1,19 @@
 //! The one module: its limits, its flags and its table of entry points.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 
+use super::state::State;
 use super::sys::{self, Module};
-use super::{
-    component, fault_tolerance, guard, handle, one_sided, procs, progress, send, state, stop,
-    threads, truncation,
-};
-use crate::protocol::budget::Plan;
+use super::{guard, handle, one_sided, procs, progress, register, report, send, stop};
+use crate::protocol::plan::Plan;
 use crate::settings::ModuleSettings;
 
-/// The structure's tail is longer in builds with CUDA, and stays zero in all.
-#[repr(C)]
-struct Padded(Module, [usize; 8]);
-
-static mut MODULE: MaybeUninit<Padded> = MaybeUninit::zeroed();
-
-#[inline]
-pub fn pointer() -> *mut Module {
-    (&raw mut MODULE).cast()
-}
-
 /// Fills the module in, before Open MPI is given it.
-pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32) {
+pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, link_megabits: u32) {
+    let (settings, plan) = (&state.settings.module, state.transport.plan());
     // SAFETY: a C structure of numbers, pointers and optional functions.
     let mut module: Module = unsafe { std::mem::zeroed() };
-    module.btl_component = component::pointer();
+    module.btl_component = component;
     module.btl_eager_limit = settings.eager_limit;
     module.btl_rndv_eager_limit = settings.rndv_eager_limit;
     module.btl_max_send_size = settings.max_send_size;
@@ -44,24 +31,30 @@ pub fn describe(settings: &ModuleSettings, plan: &Plan, link_megabits: u32) {
     module.btl_send = Some(send::send);
     module.btl_sendi = Some(send::sendi);
     module.btl_dump = Some(dump);
-    describe_limits(&mut module, settings, plan);
+    describe_limits(&mut module, state);
     describe_one_sided(&mut module, settings, plan);
     // SAFETY: Open MPI has no module of ours at this point, and nothing else touches it.
-    unsafe { pointer().write(module) };
+    unsafe { sys::module().write(module) };
 }
 
-fn describe_limits(module: &mut Module, settings: &ModuleSettings, plan: &Plan) {
+fn describe_limits(module: &mut Module, state: &State) {
+    let (settings, plan) = (&state.settings.module, state.transport.plan());
     module.btl_rdma_pipeline_send_length = settings.rdma_pipeline_send_length;
     // With puts alone, ob1 never finishes a truncated receive that takes several. 0 is no limit.
     module.btl_rdma_pipeline_frag_size =
         if settings.get { settings.rdma_pipeline_frag_size } else { 0 };
     // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
-    let least_bytes = settings.min_rdma_pipeline_size.filter(|_| truncation::can_be_seen());
+    let least_bytes =
+        settings.min_rdma_pipeline_size.filter(|_| state.registrations.sees_truncation());
     module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
     // The transport splits transfers itself. But osc/rdma registers its local buffer a limit at a
     // time, and retries for ever, so each piece must fit in locked memory.
     let limit = plan.cache_limit_bytes.map_or(usize::MAX, |bytes| (bytes / 8).max(4096));
     (module.btl_put_limit, module.btl_get_limit) = (limit, limit);
+    // An inline put needs no registration, which spares osc/rdma a copy.
+    let inline_bytes = state.transport.rails().iter().map(|rail| rail.max_inline_bytes);
+    module.btl_put_local_registration_threshold =
+        inline_bytes.fold(plan.config.max_inline_bytes, usize::min);
 }
 
 fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Plan) {
@@ -86,32 +79,31 @@ fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Pla
     }
     if settings.put || settings.get || settings.atomics {
         module.btl_registration_handle_size = size_of::<handle::Public>();
-        module.btl_register_mem = Some(handle::register_mem);
-        module.btl_deregister_mem = Some(handle::deregister_mem);
+        module.btl_register_mem = Some(register::register_mem);
+        module.btl_deregister_mem = Some(register::deregister_mem);
     }
 }
 
-extern "C" fn register_error(
+unsafe extern "C" fn register_error(
     _: *mut Module,
     callback: sys::mca_btl_base_module_error_cb_fn_t,
 ) -> c_int {
-    guard(|| state::lock().on_error = callback);
+    // SAFETY: this is an entry point.
+    let state = unsafe { State::get() };
+    *state.on_error.lock() = callback;
     // A rank that only receives would otherwise be polled on every eighth call. ob1 comes here just
     // after its first add_procs, which would undo this.
     // SAFETY: the function is the component's own, which Open MPI unregisters.
     unsafe { sys::glue_poll_often(Some(progress::progress)) };
-    threads::count_the_runtimes();
+    state.registrations.threads().count_the_runtimes();
     // SAFETY: every framework is open by now, and the program has no window yet.
-    unsafe { sys::glue_wrap_windows(fault_tolerance::is_on()) };
+    unsafe { sys::glue_wrap_windows(state.is_fault_tolerant) };
     sys::OPAL_SUCCESS
 }
 
 /// ob1 calls this, unchecked, when a debugger asks it for its state.
-extern "C" fn dump(_: *mut Module, _: *mut sys::Endpoint, _: c_int) {
-    guard(|| {
-        let lines = state::lock().transport.describe();
-        super::report::lines(&lines);
-    });
+extern "C" fn dump(_: *mut Module, _: *mut sys::RawEndpoint, _: c_int) {
+    guard(|| State::shared().inspect(|state| report::lines(&state.transport.describe())));
 }
 
 extern "C" fn finalize(_: *mut Module) -> c_int {

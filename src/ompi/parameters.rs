@@ -2,13 +2,14 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, mem, ptr};
 
-use super::{cache, component, guard, state, sys};
-use crate::protocol::counters::{COUNTERS, Counters};
+use super::state::State;
+use super::{guard, sys};
+use crate::lock::Lock;
+use crate::protocol::counters::COUNTERS;
 use crate::settings::{self, Given, PARAMETERS, Settings};
 
 /// The variables that list the files which Open MPI has read settings from.
@@ -18,52 +19,39 @@ fn c_text(text: &str) -> CString {
     CString::new(text).expect("our own names and help have no NUL")
 }
 
-/// Where Open MPI keeps each parameter's value. It withdraws them before it unloads the plug-in.
+/// Where Open MPI keeps each parameter's value.
 static VALUES: [AtomicPtr<c_char>; PARAMETERS.len()] =
     [const { AtomicPtr::new(ptr::null_mut()) }; PARAMETERS.len()];
 
 /// The openib variables that we have registered, each with the place of its value.
-static BORROWED_NAMES: Mutex<Vec<(c_int, Box<AtomicPtr<c_char>>)>> = Mutex::new(Vec::new());
+static BORROWED_NAMES: Lock<Vec<(c_int, Box<AtomicPtr<c_char>>)>> = Lock::new(Vec::new());
 
-pub fn register() {
+pub fn register(component: *const sys::mca_base_component_t) {
     for (parameter, value) in PARAMETERS.iter().zip(&VALUES) {
         let [name, help, default] = [parameter.name, parameter.help, parameter.default].map(c_text);
         value.store(default.as_ptr().cast_mut(), Relaxed);
         let (level, storage) = (parameter.level.into(), value.as_ptr());
         // SAFETY: Open MPI copies all three texts, and stores its copy of the value.
         unsafe {
-            sys::glue_register_parameter(
-                component::identity(),
-                name.as_ptr(),
-                help.as_ptr(),
-                level,
-                storage,
-            );
+            sys::glue_register_parameter(component, name.as_ptr(), help.as_ptr(), level, storage);
         }
     }
 }
 
-pub fn register_counters() {
+pub fn register_counters(component: *const sys::mca_base_component_t) {
     for (index, counter) in COUNTERS.iter().enumerate() {
         let [name, help] = [counter.name, counter.help].map(c_text);
-        let (identity, is_level) = (component::identity(), counter.is_level());
+        let is_level = counter.is_level();
         // SAFETY: Open MPI copies both texts.
         unsafe {
-            sys::glue_register_counter(identity, name.as_ptr(), help.as_ptr(), is_level, index)
+            sys::glue_register_counter(component, name.as_ptr(), help.as_ptr(), is_level, index)
         };
     }
 }
 
-/// All zero unless the module is in use.
-pub fn counters() -> Counters {
-    let counters = state::slot().as_ref().map(|state| state.transport.counters().clone());
-    let mut counters = counters.unwrap_or_default();
-    cache::add_counts(&mut counters);
-    counters
-}
-
+/// Zero unless the module is in use.
 pub extern "C" fn read_counter(index: usize) -> u64 {
-    guard(|| (COUNTERS[index].read)(&counters()))
+    guard(|| State::shared().map_or(0, |state| (COUNTERS[index].read)(&state.counters())))
 }
 
 /// A variable's text, and its origin unless it is the default.
@@ -89,13 +77,13 @@ fn borrow_openib_name(name: &str) {
     let index =
         unsafe { sys::glue_register_openib_parameter(c_text(name).as_ptr(), value.as_ptr()) };
     if index >= 0 {
-        BORROWED_NAMES.lock().expect("not poisoned").push((index, value));
+        BORROWED_NAMES.lock().push((index, value));
     }
 }
 
 /// They are in another component's group, which Open MPI does not withdraw along with ours.
 pub fn withdraw_openib_names() {
-    for (index, _value) in mem::take(&mut *BORROWED_NAMES.lock().expect("not poisoned")) {
+    for (index, _value) in mem::take(&mut *BORROWED_NAMES.lock()) {
         // SAFETY: the variable is ours, and one that is already withdrawn is left alone.
         unsafe { sys::glue_withdraw_parameter(index) };
     }

@@ -1,63 +1,29 @@
-//! Progress: collect a batch under the lock, call up without it, and hand the batch back.
+//! Progress: the transport's events, as calls up into Open MPI.
 
 use std::ffi::c_int;
+use std::slice;
 
 use super::descriptor::Descriptor;
-use super::state::{self, OpenMpi};
-use super::sys::{self, endpoint_of};
-use super::{cache, fault_tolerance, guard, module, procs, report};
-use crate::protocol::fault::{Failure, WireError};
-use crate::protocol::{Arrival, Batch, Outcome};
+use super::state::{OpenMpi, State};
+use super::{explain, fault_tolerance, guard, modex, report, sys};
+use crate::protocol::fault::Failure;
+use crate::protocol::wire::coalesced;
+use crate::protocol::{Event, Frame, Outcome};
 use crate::verbs::Verbs;
 
-/// A callback may call progress again. This bounds the depth, and the threads in up-calls with it.
-const MAX_REPORTING: usize = 256;
-
 pub extern "C" fn progress() -> c_int {
+    // SAFETY: no thread is in progress while another finalizes.
+    let Some(state) = (unsafe { State::if_started() }) else { return 0 };
     guard(|| {
-        let mut slot = state::slot();
-        let Some(state) = slot.as_mut().filter(|state| state.reporting < MAX_REPORTING) else {
-            return 0;
-        };
-        let Some(batch) = state.transport.progress() else { return 0 };
-        state.reporting += 1;
-        drop(slot);
-        report_batch(batch)
+        state.transport.poll(
+            #[inline(always)]
+            |event| match event {
+                Event::Frame(frame) => state.deliver(frame),
+                Event::Rma(callback, outcome) => callback.call(status_of(outcome)),
+                other => state.report(other),
+            },
+        ) as c_int
     })
-}
-
-#[inline(never)]
-fn report_batch(mut batch: Box<Batch<Verbs, OpenMpi>>) -> c_int {
-    let (module, events) = (module::pointer(), batch.events());
-    for failure in &batch.failures {
-        report_failure(failure);
-    }
-    for &Arrival { peer, tag, view } in &batch.arrivals {
-        // SAFETY: the bytes are the batch's until it is recycled.
-        if !unsafe { sys::glue_deliver(module, endpoint_of(peer), tag, view.address, view.bytes) } {
-            state::lock().transport.reject(peer, WireError::Bad("tag"));
-        }
-    }
-    if !batch.sent.is_empty() {
-        report_sent(&mut batch.sent);
-    }
-    if !batch.transfers.is_empty() {
-        for (callback, outcome) in batch.transfers.drain(..) {
-            callback.call(module, status_of(outcome));
-        }
-    }
-    if batch.wants_memory {
-        cache::evict_idle();
-    }
-
-    let mut state = state::lock();
-    state.reporting -= 1;
-    state.restore_sendi();
-    while let Some((descriptor, _)) = batch.sent.pop() {
-        state.descriptors.give(descriptor);
-    }
-    state.transport.recycle(batch);
-    events as c_int
 }
 
 fn status_of(outcome: Outcome) -> c_int {
@@ -67,50 +33,74 @@ fn status_of(outcome: Outcome) -> c_int {
     }
 }
 
-/// Calls back for each descriptor, and leaves in `sent` those that are ours to free.
-fn report_sent(sent: &mut Vec<(Descriptor, Outcome)>) {
-    let call_back = |descriptor: &Descriptor, outcome| {
-        let (callback, endpoint) = (descriptor.callback(), endpoint_of(descriptor.peer()));
-        let callback = callback.filter(|_| !fault_tolerance::is_cancelled(descriptor, outcome));
-        let (raw, status) = (descriptor.as_raw(), status_of(outcome));
-        move || {
-            // SAFETY: the function came with the descriptor.
-            callback.map(|callback| unsafe { callback(module::pointer(), endpoint, raw, status) })
+impl State {
+    #[inline(always)]
+    fn deliver(&self, frame: Frame<Verbs>) {
+        let endpoint = frame.endpoint.cast_mut().cast();
+        // SAFETY: no device writes a frame until it is released, and Open MPI only reads it.
+        let payload = unsafe { slice::from_raw_parts(frame.payload.address, frame.payload.bytes) };
+        // SAFETY: no message has the transport's own tag, and the transport keeps its endpoints.
+        let receiver = |tag| unsafe { sys::receiver(endpoint, tag) };
+        let delivered = coalesced::for_each_message(frame.tag, payload, receiver);
+        self.transport.release(frame);
+        if let Err(error) = delivered {
+            // SAFETY: the transport keeps its endpoints.
+            self.transport.reject(unsafe { sys::endpoint(endpoint) }.id(), error);
         }
-    };
-    // The caller may free or resend its own descriptor inside the callback, so we let go first.
-    let callers = sent.extract_if(.., |(descriptor, outcome)| {
-        let is_ours = descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP);
-        if is_ours {
-            call_back(descriptor, *outcome)();
-        }
-        !is_ours
-    });
-    for (descriptor, outcome) in callers {
-        let call = call_back(&descriptor, outcome);
-        descriptor.into_raw();
-        call();
     }
-}
 
-/// Open MPI aborts the job here, unless it is fault tolerant, when the peer's work then fails.
-#[cold]
-fn report_failure(failure: &Failure) {
-    // Neither kind of peer owes this process anything, and either may leave without a goodbye.
-    if !failure.had_work
-        && (sys::runtime().is_finalizing || procs::is_disconnected(failure.peer, failure.id))
-    {
-        return state::lock().transport.release_peer(failure.id);
+    #[inline(never)]
+    fn report(&self, event: Event<Verbs, OpenMpi>) {
+        match event {
+            Event::Sent(descriptor, outcome) => self.report_sent(descriptor, outcome),
+            Event::Failure(failure) => self.report_failure(&failure),
+            Event::MemoryWanted => self.registrations.cache().evict_idle(),
+            Event::Frame(_) | Event::Rma(..) => unreachable!("progress handles these"),
+        }
     }
-    let state = state::lock();
-    let (ours, on_error) = (state.transport.card().clone(), state.on_error);
-    drop(state);
-    let text = report::failure(failure, &ours);
-    let Some(on_error) = on_error else { report::die(&text) };
-    report::error(&text);
-    let (flags, proc) = (sys::MCA_BTL_ERROR_FLAGS_FATAL as i32, procs::find(failure.peer));
-    // SAFETY: Open MPI's own callback, which only reads the text.
-    unsafe {
-        on_error(module::pointer(), flags, proc, c"btl/verbs lost a peer".as_ptr().cast_mut())
-    };
+
+    fn report_sent(&self, descriptor: Descriptor, outcome: Outcome) {
+        let ((endpoint, tag), is_ours) = (descriptor.destination(), descriptor.is_ours());
+        // SAFETY: the transport keeps its endpoints.
+        let peer = unsafe { sys::endpoint(endpoint) }.name();
+        let is_cancelled =
+            self.is_fault_tolerant && fault_tolerance::is_cancelled(peer, tag, outcome);
+        let callback = descriptor.callback().filter(|_| !is_cancelled);
+        // The caller may free or resend its own descriptor inside the callback, so we let go first.
+        let raw = descriptor.into_raw();
+        // SAFETY: the function came with the descriptor, which is ours again if it was before.
+        unsafe {
+            callback.inspect(|callback| callback(sys::module(), endpoint, raw, status_of(outcome)));
+            if is_ours {
+                self.descriptors.lock().give(Descriptor::from_raw(raw));
+            }
+        }
+    }
+
+    /// Whether a process is of another job, and no group or communicator here has it any more.
+    /// `MPI_Comm_disconnect` tells a BTL nothing, but leaves only the references of the process list
+    /// and, if it has added the process, r2.
+    fn is_disconnected(&self, Failure { id, peer, .. }: &Failure) -> bool {
+        let (proc, references) =
+            (modex::proc_of(*peer), 1 + c_int::from(self.added.lock().contains(id)));
+        peer.job != report::own_process().name.job
+            // SAFETY: Open MPI keeps the record.
+            && (proc.is_null() || unsafe { sys::glue_proc_references(proc) } <= references)
+    }
+
+    /// Open MPI aborts the job here, unless it is fault tolerant, when the peer's work then fails.
+    fn report_failure(&self, failure: &Failure) {
+        // Neither kind of peer owes this process anything, and either may leave without a word.
+        if !failure.had_work && (sys::runtime().is_finalizing || self.is_disconnected(failure)) {
+            return self.transport.release_endpoint(failure.id);
+        }
+        let text = explain::failure(failure, self.transport.modex_entry(), self.modex);
+        let Some(on_error) = *self.on_error.lock() else { report::die(&text) };
+        report::error(&text);
+        let (flags, proc) = (sys::MCA_BTL_ERROR_FLAGS_FATAL as i32, modex::proc_of(failure.peer));
+        // SAFETY: Open MPI's own callback, which only reads the text.
+        unsafe {
+            on_error(sys::module(), flags, proc, c"btl/verbs lost a peer".as_ptr().cast_mut())
+        };
+    }
 }

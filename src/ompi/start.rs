@@ -1,21 +1,18 @@
 //! Starting the transport, or saying why not.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
-use rustc_hash::FxHashSet;
-
-use super::descriptor::FreeLists;
-use super::state::{self, State};
-use super::{
-    cache, fault_tolerance, guard, helper, module, parameters, procs, report, stop, sys, truncation,
-};
+use super::cache::Registrations;
+use super::modex::Modex;
+use super::state::State;
+use super::{guard, helper, module, parameters, report, stop, sys};
 use crate::protocol::Transport;
 use crate::settings::{self, Settings};
 use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
 
 /// False if the component steps aside.
-pub fn start(mut settings: Settings) -> bool {
+pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settings) -> bool {
     settings.warnings.iter().for_each(|warning| report::warn_once_per_host(warning));
     describe_settings(&settings);
     let (verbs, survey) = Verbs::open(&settings.ports);
@@ -41,21 +38,25 @@ pub fn start(mut settings: Settings) -> bool {
         let queues = settings::receive_queues_text(&plan.config.queues);
         format!("receive queues as fitted to the device and the memlock limit: {queues}")
     });
-    cache::create(registrar, plan.cache_limit_bytes, waiter.clone());
-    truncation::check_layout();
-    fault_tolerance::notice();
-    module::describe(&settings.module, plan, link_megabits);
-    procs::publish(transport.card());
-    *state::slot() = Some(State {
+    let (locked_bytes, leave_pinned) = (plan.cache_limit_bytes, parameters::leave_pinned());
+    let registrations = Registrations::new(registrar, locked_bytes, leave_pinned, waiter.clone());
+    report::verbose(|| format!("registration cache: {}", registrations.describe()));
+    let (descriptors, on_error, added, is_stopped) = Default::default();
+    let state = Arc::new(State {
         transport,
-        descriptors: FreeLists::default(),
-        reporting: 0,
-        sendi_withdrawn_for: None,
-        on_error: None,
-        added: FxHashSet::default(),
+        registrations,
+        descriptors,
+        modex: Modex(component.cast()),
+        on_error,
+        added,
+        is_fault_tolerant: sys::runtime().is_fault_tolerant,
+        is_stopped,
         settings,
     });
-    if let Err(error) = helper::start(waiter) {
+    module::describe(component, &state, link_megabits);
+    state.modex.publish(state.transport.modex_entry());
+    State::replace(Some(Arc::clone(&state)));
+    if let Err(error) = helper::start(state, waiter) {
         report::die(&format!("cannot start the helper thread: {error}"));
     }
     static AT_EXIT: Once = Once::new();

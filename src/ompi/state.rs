@@ -1,14 +1,20 @@
-//! The one lock, and all that it guards. It is always taken, since the helper thread needs it too.
+//! All that the entry points share. It exists from the component's init to the module's finalize.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use rustc_hash::FxHashSet;
 
+use super::cache::Registrations;
+use super::callback::Callback;
 use super::descriptor::{Descriptor, FreeLists};
-use super::one_sided::Callback;
-use super::{procs, sys};
-use crate::protocol::{Client, PeerId, Transport};
+use super::modex::Modex;
+use super::sys;
+use crate::lock::Lock;
+use crate::protocol::counters::Counters;
+use crate::protocol::{Client, EndpointId, Transport};
 use crate::settings::Settings;
 use crate::verbs::Verbs;
 
@@ -20,64 +26,55 @@ impl Client for OpenMpi {
 }
 
 pub struct State {
+    /// Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
     pub transport: Transport<Verbs, OpenMpi>,
-    pub descriptors: FreeLists,
-    /// Progress calls that are making up-calls now, nested or on other threads.
-    pub reporting: usize,
-    pub sendi_withdrawn_for: Option<PeerId>,
-    pub on_error: sys::mca_btl_base_module_error_cb_fn_t,
+    pub registrations: Registrations,
+    pub descriptors: Lock<FreeLists>,
+    pub modex: Modex,
+    pub on_error: Lock<sys::mca_btl_base_module_error_cb_fn_t>,
     /// The processes of other jobs that Open MPI has added, and so holds a reference to.
-    pub added: FxHashSet<PeerId>,
+    pub added: Lock<FxHashSet<EndpointId>>,
+    pub is_fault_tolerant: bool,
+    pub is_stopped: AtomicBool,
     pub settings: Settings,
 }
 
-static STATE: Mutex<Option<State>> = Mutex::new(None);
+static OWNER: Lock<Option<Arc<State>>> = Lock::new(None);
+static CURRENT: AtomicPtr<State> = AtomicPtr::new(ptr::null_mut());
 
-/// The state, which exists from the component's init to the module's finalize.
-#[inline]
-pub fn slot() -> MutexGuard<'static, Option<State>> {
-    // A panic ends the process, so nobody goes on to use a poisoned lock.
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
+impl State {
+    /// Makes `state` the process's, and returns the last one.
+    pub fn replace(state: Option<Arc<Self>>) -> Option<Arc<Self>> {
+        CURRENT.store(state.as_ref().map_or(ptr::null(), Arc::as_ptr).cast_mut(), Release);
+        std::mem::replace(&mut OWNER.lock(), state)
+    }
 
-pub struct Locked(MutexGuard<'static, Option<State>>);
+    /// For a caller that may run beside finalize, or after it.
+    pub fn shared() -> Option<Arc<Self>> {
+        OWNER.lock().clone()
+    }
 
-/// For the module's entry points, which Open MPI calls only while the state exists.
-#[inline]
-pub fn lock() -> Locked {
-    Locked(slot())
-}
-
-impl Locked {
-    /// Makes sure that work can be queued for a peer. Fetching its card lets go of the lock.
+    /// # Safety
+    ///
+    /// The module is not finalized while the result is in use.
     #[inline(always)]
-    pub fn acquainted_with(self, peer: PeerId) -> Self {
-        if self.transport.needs_card(peer) { self.introduce(peer) } else { self }
+    pub unsafe fn if_started<'a>() -> Option<&'a Self> {
+        // SAFETY: the owner keeps it until then.
+        unsafe { CURRENT.load(Acquire).as_ref() }
     }
 
-    #[cold]
-    fn introduce(self, peer: PeerId) -> Self {
-        let name = self.transport.name_of(peer);
-        drop(self);
-        let card = procs::fetch_card(name);
-        let mut state = lock();
-        state.transport.introduce(peer, card);
-        state
+    /// # Safety
+    ///
+    /// The caller is an entry point of the module, which Open MPI calls only before its finalize.
+    #[inline(always)]
+    pub unsafe fn get<'a>() -> &'a Self {
+        // SAFETY: by the caller's promise.
+        unsafe { Self::if_started().unwrap_unchecked() }
     }
-}
 
-impl Deref for Locked {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        self.0.as_ref().expect("the module is in use")
-    }
-}
-
-impl DerefMut for Locked {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        self.0.as_mut().expect("the module is in use")
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.transport.counters();
+        self.registrations.add_counts(&mut counters);
+        counters
     }
 }

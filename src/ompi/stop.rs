@@ -1,10 +1,15 @@
 //! Stopping the transport, once it has sent what it accepted.
 
+use std::net::Ipv6Addr;
+use std::sync::atomic::Ordering::Release;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{cache, helper, parameters, report, state, sys};
-use crate::protocol::fault::{Fault, Loss};
+use super::state::State;
+use super::{explain, helper, report};
+use crate::protocol::Event;
+use crate::protocol::counters::COUNTERS;
+use crate::protocol::wire::modex::Port;
 
 /// Leaves the CPU to peers and software devices while the last sends drain.
 const CLOSING_PAUSE: Duration = Duration::from_micros(50);
@@ -14,59 +19,41 @@ const MAX_CLOSING_PAUSE: Duration = Duration::from_millis(2);
 
 /// Does nothing the second time. ob1 is gone by now, so there are no up-calls.
 pub fn stop() {
-    if state::slot().as_mut().map(|state| state.transport.close()).is_none() {
-        return;
-    }
+    let Some(state) = State::replace(None) else { return };
+    let (transport, start) = (&state.transport, Instant::now());
+    transport.close();
     // The helper's timers end the wait for a peer that is silent.
-    let start = Instant::now();
-    while !drain_once() {
+    while {
+        transport.poll(|event| match event {
+            Event::Frame(frame) => transport.release(frame),
+            Event::Sent(descriptor, _) if !descriptor.is_ours() => _ = descriptor.into_raw(),
+            _ => {}
+        });
+        !transport.is_closed()
+    } {
         thread::sleep((start.elapsed() / 1000).clamp(CLOSING_PAUSE, MAX_CLOSING_PAUSE));
     }
-    let counters = parameters::counters();
-    let mut state = state::slot().take().expect("only this takes the state");
+    state.is_stopped.store(true, Release);
     helper::join();
-    warn_of(&state.transport.take_losses());
+    explain::warn_of(&transport.take_losses());
     if state.settings.summary {
-        report::summary(&state.transport, &counters);
+        print_summary(&state);
     }
-    // Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
-    drop(state);
-    cache::destroy();
 }
 
-/// True once nothing is left to send.
-fn drain_once() -> bool {
-    let mut state = state::lock();
-    if let Some(mut batch) = state.transport.progress() {
-        for (descriptor, _) in batch.sent.drain(..) {
-            if !descriptor.has_flag(sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP) {
-                descriptor.into_raw();
-            }
-        }
-        state.transport.recycle(batch);
-    }
-    state.transport.is_closed()
-}
-
-/// Makes no call to Open MPI, so the helper may use it.
-pub fn warn_of(losses: &[Loss]) {
-    if losses.is_empty() {
-        return;
-    }
-    let own = report::own_process();
-    report::print(losses.iter().map(|Loss { peer, fault }| {
-        let job = if peer.job == own.name.job { "" } else { " of another job" };
-        let remedy = match fault {
-            Fault::Departed => "Check that the program receives every message that it sends.",
-            _ => {
-                "Check that the peer ran to its end and that the link is up. \
-                  btl_verbs_close_timeout sets how long finalize waits for a silent peer."
-            }
-        };
+fn print_summary(state: &State) {
+    let (own, counters) = (report::own_process(), state.counters());
+    let prefix = format!("rank={} host={}", own.name.rank, own.host);
+    let cache = state.registrations.describe();
+    let ports = state.transport.rails().iter().enumerate().map(|(rail, capabilities)| {
+        let Port { number, gid, mtu_bytes, method, .. } = capabilities.port;
+        let device = capabilities.name.rsplit_once(':').map_or("", |(device, _)| device);
+        let (gid, bytes) = (Ipv6Addr::from(gid), state.transport.rma_bytes(rail));
         format!(
-            "warning: rank {} on {}: its last messages to rank {}{job} may not have arrived: \
-             {fault}. {remedy}",
-            own.name.rank, own.host, peer.rank
+            "{prefix} device={device} port={number} gid={gid} mtu={mtu_bytes} method={method} \
+             rdma_bytes={bytes} registration_cache={cache}"
         )
-    }));
+    });
+    let counts = COUNTERS.iter().map(|it| format!(" {}={}", it.name, (it.read)(&counters)));
+    report::print(ports.chain([prefix.clone() + &counts.collect::<String>()]));
 }

@@ -1,11 +1,13 @@
 //! Open MPI's structures and the glue's functions, from the headers of the Open MPI built for.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
+use std::mem::MaybeUninit;
 
 pub use self::generated::*;
 use super::offered::{GlueName, GlueRuntime};
-use crate::protocol::PeerId;
-use crate::protocol::card::Name;
+use crate::protocol::EndpointHandle;
+use crate::protocol::wire::modex::Name;
+use crate::verbs::Verbs;
 
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, warnings, unsafe_op_in_unsafe_fn)]
 mod generated {
@@ -15,25 +17,85 @@ mod generated {
 }
 
 pub type Module = mca_btl_base_module_t;
-pub type Endpoint = mca_btl_base_endpoint_t;
+pub type RawEndpoint = mca_btl_base_endpoint_t;
 pub type RawDescriptor = mca_btl_base_descriptor_t;
 pub type RawHandle = mca_btl_base_registration_handle_t;
+pub type Endpoint = EndpointHandle<Verbs>;
 
-/// The most peers that a process can have in its life.
-pub const MAX_PEERS: usize = 1 << 24;
-
-/// ob1 and r2 compare the endpoints of different modules, so each must be an address of our own.
-/// Nobody touches these bytes, and so they take no memory.
-static mut ENDPOINTS: [u8; MAX_PEERS] = [0; MAX_PEERS];
-
-#[inline]
-pub fn endpoint_of(peer: PeerId) -> *mut Endpoint {
-    (&raw mut ENDPOINTS).wrapping_byte_add(peer.0 as usize).cast()
+/// # Safety
+///
+/// `raw` is an endpoint of the transport, and the transport outlives the result.
+#[inline(always)]
+pub unsafe fn endpoint<'a>(raw: *mut RawEndpoint) -> &'a Endpoint {
+    // SAFETY: by the caller's promise.
+    unsafe { &*raw.cast() }
 }
 
-#[inline]
-pub fn peer_of(endpoint: *mut Endpoint) -> PeerId {
-    PeerId((endpoint.addr() - (&raw const ENDPOINTS).addr()) as u32)
+/// The one module. Its structure has a longer tail in builds with CUDA, which stays zero in all.
+pub fn module() -> *mut Module {
+    #[repr(C)]
+    struct Padded(Module, [usize; 8]);
+    static mut MODULE: MaybeUninit<Padded> = MaybeUninit::zeroed();
+    (&raw mut MODULE).cast()
+}
+
+/// Where a convertor's remaining data lies, unless it must be packed or is on an accelerator.
+///
+/// # Safety
+///
+/// The convertor is prepared for a send.
+#[inline(always)]
+pub unsafe fn contiguous_data(convertor: *const opal_convertor_t) -> Option<*const u8> {
+    // SAFETY: by the caller's promise.
+    let (it, offset) = unsafe { (&*convertor, (*(*convertor).pDesc).true_lb) };
+    let is_plain =
+        it.flags & (GLUE_CONVERTOR_NO_OP | GLUE_CONVERTOR_ACCELERATOR) == GLUE_CONVERTOR_NO_OP;
+    is_plain.then_some(it.pBaseBuf.wrapping_add(it.bConverted).wrapping_offset(offset))
+}
+
+/// Whoever has registered a tag, for the messages of one sender.
+///
+/// # Safety
+///
+/// `tag` is under 255, and `endpoint` outlives the result.
+#[inline(always)]
+pub unsafe fn receiver(endpoint: *mut RawEndpoint, tag: u8) -> Option<impl Fn(&[u8])> {
+    // SAFETY: the table has an entry for each such tag.
+    let mca_btl_active_message_callback_t { cbfunc, cbdata } =
+        unsafe { *glue_triggers.add(tag.into()) };
+    let receive = cbfunc?;
+    // SAFETY: receivers only read the message, and in 4.1 no other field of the descriptor.
+    Some(
+        #[inline(always)]
+        move |message: &[u8]| unsafe {
+            let seg_addr = opal_ptr_t { pval: message.as_ptr().cast_mut().cast() };
+            let des_segments =
+                &mut mca_btl_base_segment_t { seg_addr, seg_len: message.len() as u64 };
+            #[cfg(open_mpi_4)]
+            {
+                let (mut descriptor, _) = (MaybeUninit::<RawDescriptor>::uninit(), endpoint);
+                let it = descriptor.as_mut_ptr();
+                ((*it).des_segments, (*it).des_segment_count) = (des_segments, 1);
+                receive(module(), tag, it, cbdata);
+            }
+            #[cfg(not(open_mpi_4))]
+            receive(
+                module(),
+                &mca_btl_base_receive_descriptor_t {
+                    endpoint,
+                    des_segments,
+                    des_segment_count: 1,
+                    tag,
+                    cbdata,
+                },
+            );
+        },
+    )
+}
+
+pub fn is_on_accelerator(address: *const c_void) -> bool {
+    // SAFETY: Open MPI's own question about an address, which reads nothing there.
+    GLUE_MAJOR >= 5 && unsafe { glue_is_on_accelerator(address) }
 }
 
 pub fn runtime() -> GlueRuntime {

@@ -4,16 +4,13 @@
 //! the buffer. So such a transfer is cut short here, and reported as whole.
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{ptr, slice};
+use std::ptr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::descriptor::Descriptor;
 use super::handle::Public;
-use super::{cache, report, sys};
-use crate::rcache::pages_of;
+use super::{report, sys};
+use crate::rcache::{Cache, pages_of};
 
 /// ob1's `MCA_PML_OB1_HDR_TYPE_PUT`.
 pub const PUT_TAG: u8 = sys::MCA_BTL_TAG_PML as u8 + 8;
@@ -30,53 +27,53 @@ struct PutRequest {
     handle: Public,
 }
 
-static REQUESTS_MATCH: AtomicBool = AtomicBool::new(false);
+/// Proof that ob1's receive requests are laid out as the glue expects.
+#[derive(Clone, Copy)]
+pub struct Receives(());
 
-pub fn check_layout() {
-    // SAFETY: it only compares sizes.
-    REQUESTS_MATCH.store(unsafe { sys::glue_requests_match() }, Relaxed);
-    if !can_be_seen() {
-        report::verbose(|| {
-            "ob1's requests are not laid out as expected, so large messages are copied".into()
-        });
+impl Receives {
+    pub fn find() -> Option<Self> {
+        // SAFETY: it only compares sizes.
+        let is_found = unsafe { sys::glue_requests_match() };
+        if !is_found {
+            report::verbose(|| {
+                "ob1's requests are not laid out as expected, so large messages are copied".into()
+            });
+        }
+        is_found.then_some(Self(()))
     }
-}
 
-/// Whether a receive's size can be found. If not, ob1 must copy, which it does within bounds.
-pub fn can_be_seen() -> bool {
-    REQUESTS_MATCH.load(Relaxed)
-}
-
-/// How much of a transfer into a receive buffer to carry out, or `None` if that cannot be told.
-///
-/// # Safety
-///
-/// `fragment` is the object that ob1 has given for a transfer into `local`.
-pub unsafe fn room_bytes(
-    fragment: *const c_void,
-    local: *const c_void,
-    bytes: usize,
-) -> Option<usize> {
-    // SAFETY: by the caller's promise, and the layout has been checked.
-    let room = can_be_seen().then(|| unsafe { sys::glue_receive_room(fragment, local, bytes) })?;
-    let room_bytes = usize::try_from(room).ok()?.min(bytes);
-    if room_bytes < bytes {
-        // The registration runs on into pages that the program was free to change meanwhile.
-        cache::with(|cache| cache.forget(&pages_of(local.addr(), bytes)));
+    /// How much of a put or get into a receive buffer to carry out, if that can be told.
+    ///
+    /// # Safety
+    ///
+    /// `fragment` is the object that ob1 has given for a put or get into `local`.
+    pub unsafe fn room_bytes(
+        self,
+        cache: &Cache,
+        fragment: *const c_void,
+        local: *const c_void,
+        bytes: usize,
+    ) -> Option<usize> {
+        // SAFETY: by the caller's promise, and the layout has been checked.
+        let room = unsafe { sys::glue_receive_room(fragment, local, bytes) };
+        let room_bytes = usize::try_from(room).ok()?.min(bytes);
+        if room_bytes < bytes {
+            // The registration runs on into pages that the program was free to change meanwhile.
+            cache.forget(&pages_of(local.addr(), bytes));
+        }
+        Some(room_bytes)
     }
-    Some(room_bytes)
 }
 
 /// Tells the sender, in the handle that goes with a request for a put, how much there is room for.
 #[cold]
-pub fn limit_put(descriptor: &mut Descriptor) {
-    // SAFETY: the descriptor owns its message, which is initialised.
-    let message = unsafe { slice::from_raw_parts_mut(descriptor.data(), descriptor.len()) };
+pub fn limit_put(receives: Option<Receives>, cache: &Cache, message: &mut [u8]) {
     let limited = PutRequest::mut_from_bytes(message).ok().and_then(|request| {
         let [fragment, local] =
             [request.fragment, request.address].map(ptr::with_exposed_provenance);
         // SAFETY: ob1 has just written this request, in this process.
-        let room_bytes = unsafe { room_bytes(fragment, local, request.bytes) }?;
+        let room_bytes = unsafe { receives?.room_bytes(cache, fragment, local, request.bytes) }?;
         request.handle.max_put_bytes = room_bytes as u64;
         Some(())
     });

@@ -34,8 +34,8 @@ pub struct Config {
     pub software_atomics: bool,
     /// The longest single put or get. Lowered to what both ports allow. At least 4096.
     pub max_request_bytes: u64,
-    /// Requests in flight on one rail, over all peers. At least 4.
-    pub send_slots: usize,
+    /// The CQEs of a rail that requests may take, over all peers. At least 4.
+    pub send_cqes: usize,
     /// The cap on each size class of send buffers, on each rail. A class has at least two buffers.
     pub send_pool_bytes: usize,
     /// The least size of a completion queue.
@@ -70,10 +70,10 @@ impl Default for Config {
             max_eager_rdma: 16,
             ring_bytes: 256 << 10,
             coalescing: true,
-            coalescing_threshold: 3,
+            coalescing_threshold: 1,
             software_atomics: false,
             max_request_bytes: 1 << 30,
-            send_slots: 4096,
+            send_cqes: 4096,
             send_pool_bytes: 8 << 20,
             min_completions: 0,
             expected_peers: 1,
@@ -87,10 +87,10 @@ impl Default for Config {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EagerRdma {
-    /// Only where the device promises to place a write's bytes in order.
+    /// Everywhere, but only for small frames where a record needs a checksum.
     Automatic,
     Off,
-    /// Everywhere, with a checksum where the device makes no such promise.
+    /// For every frame that fits.
     On,
 }
 
@@ -132,13 +132,14 @@ impl QueueSpec {
     }
 
     /// The queue used when `receive_queues` is unset: about 2 MiB, growing with peers to 16 MiB.
+    /// One peer's credits leave a quarter of the first buffers to the others.
     pub fn default_for(message_bytes: usize) -> Self {
         let initial = ((2 << 20) / message_bytes).clamp(4, 256);
         Self {
             message_bytes,
             depth: initial * 8,
             refill_batch: 16,
-            sharing: Sharing::Shared { max_sends: 128, initial },
+            sharing: Sharing::Shared { max_sends: initial * 3 / 4, initial },
         }
     }
 }

@@ -21,6 +21,12 @@ macro_rules! counters {
             $(#[doc = $help] pub $name: u64,)*
         }
 
+        impl std::ops::AddAssign<&Self> for Counters {
+            fn add_assign(&mut self, other: &Self) {
+                $(self.$name += other.$name;)*
+            }
+        }
+
         pub const COUNTERS: &[Counter] = &[
             $(Counter { name: stringify!($name), help: $help, read: |counters| counters.$name },)*
         ];
@@ -39,7 +45,7 @@ counters! {
     ring_fallbacks: "Frames sent with a SEND because the peer's ring was full",
     packs: "Frames that carried several messages",
     packed_messages: "Messages that went in such frames",
-    held_messages: "Messages of a burst that were held back for packing",
+    held_messages: "Messages of a burst that were held back for coalescing",
     queued_messages: "Messages that waited for a connection, credits or buffers",
     header_bytes: "Bytes of the transport's own framing sent with messages",
     work_requests: "Requests posted to send queues",

@@ -4,8 +4,9 @@ use std::io;
 
 use thiserror::Error;
 
-use super::card::{Name, Port};
-use super::peer::PeerId;
+use super::ids::EndpointId;
+use super::wire::WireError;
+use super::wire::modex::{Name, Port};
 
 /// A verbs or rdma_cm call that failed.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
@@ -45,15 +46,6 @@ pub enum Status {
     Other(&'static str),
 }
 
-/// Bytes from a peer that break the protocol.
-#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
-pub enum WireError {
-    #[error("it speaks wire version {theirs}, and this build speaks version {ours}")]
-    Version { ours: u8, theirs: u8 },
-    #[error("bad {0}")]
-    Bad(&'static str),
-}
-
 /// Why a peer cannot be used.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 pub enum Fault {
@@ -80,14 +72,12 @@ pub enum Fault {
     PeerAtLimit,
     #[error("the completion queue of {entries} entries has no room for another connection")]
     CompletionsFull { entries: usize },
-    #[error("the process already has {limit} queue pairs")]
-    TooManyQueuePairs { limit: usize },
     #[error("{need_bytes} bytes of locked memory are needed, and the limit is {limit_bytes}")]
     Memlock { need_bytes: usize, limit_bytes: usize },
     #[error("the peer sent something invalid: {0}")]
     Wire(#[from] WireError),
     #[error("the peer has no usable port, or has not loaded the plug-in")]
-    NoCard,
+    NoModexEntry,
     #[error("the peer has a different architecture")]
     Architecture,
     #[error("no port here can reach one of the peer's")]
@@ -108,7 +98,6 @@ impl Fault {
             self,
             Self::DeviceLost(_)
                 | Self::CompletionsFull { .. }
-                | Self::TooManyQueuePairs { .. }
                 | Self::Memlock { .. }
                 | Self::NoRoute
                 | Self::PeerAtLimit
@@ -141,7 +130,7 @@ impl Fault {
         match self {
             Self::Device(error) if error.is_of_the_network() => Self::Unanswered.remedy(),
             Self::Memlock { .. } => RAISE_MEMLOCK,
-            Self::Device(_) | Self::PeerFull | Self::TooManyQueuePairs { .. } => {
+            Self::Device(_) | Self::PeerFull => {
                 "On both hosts, check `ulimit -l` with `btl-verbs doctor`, and the device's limits \
                  with `ibv_devinfo -v`."
             }
@@ -164,7 +153,7 @@ impl Fault {
                  btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports. If the peer \
                  was only stopped, raise btl_verbs_connect_timeout."
             }
-            Self::NoCard => "Run `btl-verbs doctor` on the peer's host.",
+            Self::NoModexEntry => "Run `btl-verbs doctor` on the peer's host.",
             Self::Architecture => "Use another transport between such hosts.",
             Self::DeviceLost(_) => "Check this host's adapter and its kernel log.",
             Self::Disconnected | Self::Departed => "Look for an earlier error from the peer.",
@@ -181,18 +170,20 @@ impl Fault {
 /// The end of a peer, reported once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
-    pub id: PeerId,
+    pub id: EndpointId,
     pub peer: Name,
     pub fault: Fault,
     /// The local rail on which it happened.
     pub rail: usize,
-    /// The peer's port, if its card has been read.
+    /// The peer's port, if its modex entry has been read.
     pub remote: Option<Port>,
     /// Whether a connection to the peer was ever made.
     pub ever_connected: bool,
-    /// Whether a message for the peer was unsent, or a transfer unfinished. Frames that the device
-    /// had taken do not count.
+    /// Whether a message for the peer was unsent, or a put, get or atomic unfinished. Frames that the
+    /// device had taken do not count.
     pub had_work: bool,
+    /// Whether anything that was accepted for the peer is not known to have arrived.
+    pub may_lack_messages: bool,
 }
 
 /// Work that was accepted for a peer and may not have reached it, where no [`Failure`] says so.

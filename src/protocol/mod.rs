@@ -1,33 +1,39 @@
-//! The transport's logic. It knows neither verbs nor Open MPI, and reads no clock.
+//! The transport's logic. It knows neither verbs nor Open MPI, and reaches both through traits.
 //!
-//! Each mechanism is a small state machine in a file of its own, and [`Transport`] joins them.
+//! Calls go down this list, and never up:
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `transport` | The entry points, and the locks |
+//! | `helper`, `cm` | Timers and handshakes, and every verb that can block |
+//! | `data_path` | All that the lock guards. It hands each completion to its endpoint |
+//! | `endpoint` | One peer: its queue pairs, its messages in order, its puts, gets and atomics |
+//! | `qp` | One queue pair: its WQEs, credits and eager RDMA rings |
+//! | `rail` | One port: its CQEs, free lists and shared receive queues |
+//! | `wire` | Byte layouts |
 
 #![forbid(unsafe_code)]
 
-pub mod budget;
-pub mod card;
 pub mod config;
 pub mod counters;
 pub mod fabric;
 pub mod fault;
-pub mod frame;
-pub mod hello;
-pub mod pack;
 pub mod pairing;
-pub mod ring;
+pub mod plan;
+pub mod wire;
 
-mod batch;
-mod credits;
-mod lane;
-mod peer;
-mod pool;
+mod cm;
+mod data_path;
+mod endpoint;
+mod helper;
+mod ids;
+mod qp;
 mod rail;
-mod receive_queue;
-mod send_queue;
 mod transport;
-mod work_id;
 
-pub use batch::{Arrival, Batch, Client, Outcome};
-pub use lane::MAX_LANES;
-pub use peer::PeerId;
-pub use transport::{Action, Staged, Transfer, Transport};
+pub use data_path::{Event, Frame};
+pub use endpoint::{Action, Client, EndpointHandle, Message, Outcome, RmaOperation};
+pub use ids::{EndpointId, MAX_ENDPOINTS};
+pub use qp::eager_rdma;
+pub use rail::SendBuffer;
+pub use transport::Transport;

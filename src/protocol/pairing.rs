@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::card::{Card, Link, Name, Port};
 use super::fault::Fault;
+use super::wire::modex::{Link, ModexEntry, Name, Port};
 
-/// A local port and the peer's port that it talks to, by their places on the cards.
+/// A local port and the peer's port that it talks to, by their places in the modex entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pair {
     pub local: usize,
@@ -52,7 +52,7 @@ fn reach(a: &Port, b: &Port) -> Option<Reach> {
 
 /// Pairs ports one to one, best first. Messages use the first pair. A pair that is only a guess is
 /// used alone, and only when there is no better one.
-pub fn pair(local: (Name, &Card), remote: (Name, &Card)) -> Result<Vec<Pair>, Fault> {
+pub fn pair(local: (Name, &ModexEntry), remote: (Name, &ModexEntry)) -> Result<Vec<Pair>, Fault> {
     let ((local_name, ours), (remote_name, theirs)) = (local, remote);
     let mut candidates = Vec::new();
     for (local, a) in ours.ports.iter().enumerate() {

@@ -8,21 +8,19 @@ mod changes;
 mod entry;
 mod mappings;
 mod monitor;
-mod sink;
 mod table;
 mod userfaultfd;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::changes::Changes;
 use self::entry::Accounts;
 pub use self::entry::{Access, Charge, Entry, Keys, Refusal};
 use self::mappings::{Kind, Mapping};
 pub use self::monitor::Monitor;
-use self::sink::Sink;
 use self::table::Table;
 pub use self::userfaultfd::{Unavailable, Userfaultfd};
 use crate::verbs::{Registrar, page_bytes};
@@ -65,7 +63,6 @@ pub struct Cache {
     contents: Mutex<Contents>,
     sources: Sources,
     registrar: Registrar,
-    sink: OnceLock<Sink>,
     accounts: Arc<Accounts>,
     max_cached_bytes: usize,
     start_of_bss: usize,
@@ -97,7 +94,6 @@ impl Cache {
             contents: Mutex::default(),
             sources,
             registrar,
-            sink: OnceLock::new(),
             accounts: Arc::new(Accounts { limit_bytes, ..Accounts::default() }),
             max_cached_bytes: limits.cached_bytes,
             start_of_bss: mappings::start_of_bss(),
@@ -199,19 +195,6 @@ impl Cache {
             }
         });
         Ok(entry)
-    }
-
-    /// A registered word for results that nobody reads. It lasts as long as the cache.
-    pub fn sink(&self) -> Result<(*mut u8, Keys), Refusal> {
-        let sink = match self.sink.get() {
-            Some(sink) => sink,
-            None => {
-                let sink =
-                    self.making_room(|| Sink::new(&self.registrar).map_err(Refusal::Device))?;
-                self.sink.get_or_init(|| sink)
-            }
-        };
-        Ok(sink.word())
     }
 
     fn making_room<T>(&self, register: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {

@@ -104,8 +104,8 @@ pub struct ModuleSettings {
 impl Default for ModuleSettings {
     fn default() -> Self {
         Self {
-            eager_limit: DEFAULT_MESSAGE_BYTES,
-            rndv_eager_limit: DEFAULT_MESSAGE_BYTES,
+            eager_limit: sizes::DEFAULT_EAGER_LIMIT,
+            rndv_eager_limit: sizes::DEFAULT_EAGER_LIMIT,
             max_send_size: DEFAULT_MESSAGE_BYTES,
             rdma_pipeline_send_length: 1 << 20,
             rdma_pipeline_frag_size: 1 << 20,

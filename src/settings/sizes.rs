@@ -5,6 +5,8 @@ use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
 
 /// ob1 refuses an eager limit below its largest header: 56 bytes in 4.1, and more in 5.0.
 pub const MIN_EAGER_LIMIT: usize = 96;
+/// 12 KiB behind any of ob1's headers. Past that, two copies cost more than a rendezvous.
+pub const DEFAULT_EAGER_LIMIT: usize = (12 << 10) + 112;
 /// Holds any of ob1's control messages, with a registration handle behind it.
 pub const MIN_SEND_SIZE: usize = 128;
 
@@ -34,7 +36,10 @@ impl Sizes {
         }
         let default = DEFAULT_MESSAGE_BYTES.min(room);
         let send_size = self.max_send_size.unwrap_or(default).max(MIN_SEND_SIZE);
-        let eager_limit = self.eager_limit.unwrap_or(default.min(send_size)).max(MIN_EAGER_LIMIT);
+        let eager_limit = self
+            .eager_limit
+            .unwrap_or(default.min(send_size).min(DEFAULT_EAGER_LIMIT))
+            .max(MIN_EAGER_LIMIT);
         module.eager_limit = eager_limit;
         module.rndv_eager_limit = self.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit);
         module.max_send_size = send_size.max(eager_limit);

@@ -4,8 +4,8 @@ use super::names::{OPENIB_PREFIX, PREFIX};
 use super::sizes::{MIN_SEND_SIZE, Sizes};
 use super::value::{self, Expected, bytes, interval, switch, timeout, tristate, unless, whole};
 use super::{Settings, parse_receive_queues};
-use crate::protocol::card::Method;
 use crate::protocol::config::{EagerRdma, MESSAGE_BYTES_RANGE, QueueSpec, RING_BYTES_RANGE};
+use crate::protocol::wire::modex::Method;
 use crate::verbs::{ATOMICS_QUIRK, Filter, INLINE_QUIRK, QUIRKS};
 
 pub struct Parameter {
@@ -205,7 +205,7 @@ parameters! {
     set!(sizes.queues, |text| Some(receive_queues(text)?));
 
     /// The largest message, with Open MPI's header, that is sent without waiting for the
-    /// receiver. By default 16496, or less if receive_queues or max_send_size is smaller.
+    /// receiver. By default 12400, or less if receive_queues or max_send_size is smaller.
     eager_limit = "auto", level 1, openib [eager_limit],
     set!(sizes.eager_limit, |text| Some(bytes(text, 0..=MAX_MESSAGE_BYTES)?));
 
@@ -236,8 +236,8 @@ parameters! {
     signal_batch = "64", level 5, openib [],
     set!(settings.transport.signal_batch, |text| whole(text, 1..=1024)?);
 
-    /// Write small messages to rings that the receiver polls. -1 does so where the device places
-    /// bytes in order, 0 nowhere, and 1 everywhere, with a checksum where it needs one.
+    /// Write small messages to rings that the receiver polls. 0 never does, and 1 does for every
+    /// size that fits. -1 leaves longer ones to SEND where the device makes them need a checksum.
     use_eager_rdma = "-1", level 1, openib [use_eager_rdma],
     set!(settings.transport.eager_rdma, |text| eager_rdma(text)?);
 
@@ -253,12 +253,12 @@ parameters! {
     eager_rdma_size = "256k", level 5, openib [],
     set!(settings.transport.ring_bytes, |text| ring_bytes(text)?);
 
-    /// Pack a burst of small messages to one peer into fewer sends.
+    /// Coalesce a burst of small messages to one peer into fewer sends.
     use_message_coalescing = "1", level 4, openib [use_message_coalescing],
     set!(settings.transport.coalescing, |text| switch(text)?);
 
-    /// Messages of a burst that go at once, before packing starts.
-    coalescing_threshold = "3", level 5, openib [],
+    /// Messages of a burst that go at once, before coalescing starts.
+    coalescing_threshold = "1", level 5, openib [],
     set!(settings.transport.coalescing_threshold, |text| whole(text, 0..=u32::MAX)?);
 
     /// The operations offered to Open MPI, as names or as its number for them. Sending is always
@@ -418,8 +418,11 @@ mod tests {
 
     #[test]
     fn the_help_states_the_default_message_size() {
-        let size = crate::protocol::config::DEFAULT_MESSAGE_BYTES.to_string();
-        let stating = PARAMETERS.iter().filter(|parameter| parameter.help.contains(&size));
-        assert_eq!(stating.map(|it| it.name).collect::<Vec<_>>(), ["eager_limit", "max_send_size"]);
+        let stating = |bytes: usize| {
+            let stating = PARAMETERS.iter().filter(|it| it.help.contains(&bytes.to_string()));
+            stating.map(|it| it.name).collect::<Vec<_>>()
+        };
+        assert_eq!(stating(crate::settings::sizes::DEFAULT_EAGER_LIMIT), ["eager_limit"]);
+        assert_eq!(stating(crate::protocol::config::DEFAULT_MESSAGE_BYTES), ["max_send_size"]);
     }
 }

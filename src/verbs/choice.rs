@@ -13,7 +13,7 @@ use super::host::Netdev;
 use super::options::{Filter, Options, Subnet};
 use super::survey::Unusable;
 use super::sys;
-use crate::protocol::card::{Link, Method};
+use crate::protocol::wire::modex::{Link, Method};
 
 #[cfg(test)]
 mod tests;

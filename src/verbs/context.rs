@@ -75,7 +75,7 @@ impl Drop for Context {
         if self.binding.is_some() {
             let mut borrowed = borrowed();
             borrowed.retain(|&address| address != self.raw.addr());
-            // Nothing could free the list once the plug-in is unloaded.
+            // So that a leak checker finds nothing of ours.
             borrowed.shrink_to_fit();
         } else {
             // SAFETY: everything made from the context kept its `Device` alive, and is gone.

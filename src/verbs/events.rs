@@ -1,4 +1,4 @@
-//! Turns readable descriptors into signals. Every event is acknowledged as soon as it is read.
+//! Turns readable descriptors into the transport's events. Each is acknowledged as soon as it is read.
 
 use std::os::fd::RawFd;
 use std::ptr;
@@ -7,11 +7,11 @@ use rdma_sys::ibv_event_type::*;
 use rdma_sys::{ibv_ack_async_event, ibv_cq, ibv_event_type_str, ibv_get_async_event, ibv_srq};
 
 use super::device::Device;
-use super::fabric::{Caller, Origin, Verbs};
+use super::fabric::{Origin, ReplyTo, Verbs};
 use super::queue_pair::OwnedQp;
-use super::sys::{AsyncEvent, literal};
+use super::sys::{RawAsyncEvent, literal};
 use super::waiter::Ready;
-use crate::protocol::fabric::{Channel, Signal};
+use crate::protocol::fabric::{AsyncEvent, CqKind};
 use crate::protocol::fault::{DeviceError, Fault};
 
 /// How often one call looks for events before it gives up on those that mean nothing. Whatever is
@@ -48,29 +48,29 @@ impl Source {
 
 /// What a device's event means here.
 enum Notice {
-    Signal(Signal<Verbs>),
+    Event(AsyncEvent<Verbs>),
     DeviceLost(&'static str),
 }
 
 impl Verbs {
-    pub(super) fn take_signal(&mut self) -> Option<Signal<Self>> {
+    pub(super) fn take_event(&mut self) -> Option<AsyncEvent<Self>> {
         for _ in 0..MAX_ROUNDS {
-            if !self.signals.is_empty() {
+            if !self.events.is_empty() {
                 break;
             }
             if self.waiter.ready().map(|ready| self.serve(ready)).count() == 0 {
                 break;
             }
         }
-        self.signals.pop_front()
+        self.events.pop_front()
     }
 
     fn serve(&mut self, ready: Ready) {
         let source = Source::from_token(ready.token);
         let (rail, outcome) = match source {
             Source::Rdmacm => {
-                let signal = self.rdmacm.as_mut().and_then(|manager| manager.serve());
-                return signal.into_iter().for_each(|signal| self.raise(signal));
+                let event = self.rdmacm.as_mut().and_then(|manager| manager.serve());
+                return event.into_iter().for_each(|event| self.raise(event));
             }
             Source::Device(rail) | Source::Datagrams(rail) | Source::Service(rail)
                 if ready.closed =>
@@ -80,7 +80,7 @@ impl Verbs {
             }
             Source::Device(rail) => {
                 return match next_notice(&self.rails[rail].device) {
-                    Some(Notice::Signal(signal)) => self.raise(signal),
+                    Some(Notice::Event(event)) => self.raise(event),
                     Some(Notice::DeviceLost(cause)) => self.lose_device(rail, cause),
                     None => {}
                 };
@@ -90,38 +90,38 @@ impl Verbs {
         };
         if let Err(error) = outcome {
             self.unwatch(source);
-            self.raise(Signal::RailLost { rail, fault: error.into() });
+            self.raise(AsyncEvent::RailLost { rail, fault: error.into() });
         }
     }
 
     fn serve_datagrams(&mut self, rail: usize) -> Result<(), DeviceError> {
-        let Some(endpoint) = &mut self.endpoints[rail] else { return Ok(()) };
-        endpoint.serve(|datagram| {
-            let caller = Some(Caller(Origin::Udcm { rail, address: datagram.sender }));
-            self.signals.push_back(Signal::Handshake { rail, caller, bytes: datagram.step });
+        let Some(manager) = &mut self.udcm[rail] else { return Ok(()) };
+        manager.serve(|datagram| {
+            let reply_to = Some(ReplyTo(Origin::Udcm { rail, address: datagram.sender }));
+            self.events.push_back(AsyncEvent::Handshake { rail, reply_to, data: datagram.step });
         })
     }
 
     fn serve_service(&mut self, rail: usize) -> Result<(), DeviceError> {
-        self.channel(rail, Channel::Service).rearm()?;
-        self.raise(Signal::Service { rail });
+        self.cq(rail, CqKind::Service).rearm()?;
+        self.raise(AsyncEvent::Service { rail });
         Ok(())
     }
 
-    /// Queues a signal. A rail is lost once, however many sources say so.
-    fn raise(&mut self, signal: Signal<Self>) {
-        if let Signal::RailLost { rail, .. } = signal
+    /// Queues an event. A rail is lost once, however many sources say so.
+    fn raise(&mut self, event: AsyncEvent<Self>) {
+        if let AsyncEvent::RailLost { rail, .. } = event
             && std::mem::replace(&mut self.lost[rail], true)
         {
             return;
         }
-        self.signals.push_back(signal);
+        self.events.push_back(event);
     }
 
     fn lose_device(&mut self, on_rail: usize, cause: &'static str) {
         for rail in 0..self.rails.len() {
             if self.rails[rail].port.device == self.rails[on_rail].port.device {
-                self.raise(Signal::RailLost { rail, fault: Fault::DeviceLost(cause) });
+                self.raise(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost(cause) });
             }
         }
     }
@@ -130,15 +130,15 @@ impl Verbs {
         let fd: Option<RawFd> = match source {
             Source::Rdmacm => self.rdmacm.as_ref().map(|manager| manager.event_fd()),
             Source::Device(rail) => Some(self.rails[rail].device.event_fd()),
-            Source::Datagrams(rail) => self.endpoints[rail].as_ref().map(|own| own.event_fd()),
-            Source::Service(rail) => self.channel(rail, Channel::Service).bell_fd(),
+            Source::Datagrams(rail) => self.udcm[rail].as_ref().map(|own| own.event_fd()),
+            Source::Service(rail) => self.cq(rail, CqKind::Service).channel_fd(),
         };
         fd.into_iter().for_each(|fd| self.waiter.unwatch(fd));
     }
 }
 
 fn next_notice(device: &Device) -> Option<Notice> {
-    let mut event = AsyncEvent { element: ptr::null_mut(), event_type: 0 };
+    let mut event = RawAsyncEvent { element: ptr::null_mut(), event_type: 0 };
     // SAFETY: the context is open and does not block, and the two event structures are alike.
     unsafe {
         if ibv_get_async_event(device.context(), (&raw mut event).cast()) != 0 {
@@ -156,7 +156,7 @@ fn next_notice(device: &Device) -> Option<Notice> {
 /// # Safety
 ///
 /// The event is not yet acknowledged, which keeps the object that it names alive.
-unsafe fn interpret(device: &Device, event: &AsyncEvent) -> Option<Notice> {
+unsafe fn interpret(device: &Device, event: &RawAsyncEvent) -> Option<Notice> {
     let known = [
         IBV_EVENT_DEVICE_FATAL,
         IBV_EVENT_CQ_ERR,
@@ -171,18 +171,21 @@ unsafe fn interpret(device: &Device, event: &AsyncEvent) -> Option<Notice> {
     unsafe {
         let name = literal(ibv_event_type_str(kind));
         let lost = |queue_context| {
-            Some(Signal::RailLost {
+            Some(AsyncEvent::RailLost {
                 rail: device.rail_of(queue_context)?,
                 fault: Fault::DeviceLost(name),
             })
         };
-        let tag = || OwnedQp::tag(device, event.element.cast());
-        Some(Notice::Signal(match kind {
+        let context = || OwnedQp::context(device, event.element.cast());
+        Some(Notice::Event(match kind {
             IBV_EVENT_DEVICE_FATAL => return Some(Notice::DeviceLost(name)),
             IBV_EVENT_CQ_ERR => lost((*event.element.cast::<ibv_cq>()).cq_context)?,
             IBV_EVENT_SRQ_ERR => lost((*event.element.cast::<ibv_srq>()).srq_context)?,
-            IBV_EVENT_QP_LAST_WQE_REACHED => Signal::Drained { tag: tag()? },
-            _ => Signal::Broken { tag: tag()?, fault: Fault::Event { event: name, status: 0 } },
+            IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastWqeReached { context: context()? },
+            _ => AsyncEvent::Broken {
+                context: context()?,
+                fault: Fault::Event { event: name, status: 0 },
+            },
         }))
     }
 }

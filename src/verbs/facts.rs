@@ -7,8 +7,8 @@ use rdma_sys::*;
 
 use super::device::Device;
 use super::sys::{self, _ibv_query_gid_ex};
-use crate::protocol::card::Link;
 use crate::protocol::fault::DeviceError;
+use crate::protocol::wire::modex::Link;
 
 #[derive(Clone, Debug)]
 pub struct PortFacts {

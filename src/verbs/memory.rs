@@ -1,12 +1,11 @@
 //! Memory that a device reads and writes: registered regions, and slabs cut into buffers.
 //!
-//! A device may write a buffer at any time, so a buffer is reached through raw pointers alone,
-//! except in `bytes_mut`.
+//! A device may write a buffer at any time, so a buffer is reached through raw pointers alone.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{ptr, slice};
 
 use rdma_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr, ibv_sge};
 
@@ -14,9 +13,10 @@ use super::device::Device;
 use super::host::page_bytes;
 use super::registrar::Rights;
 use super::sys::{check, created, last_error};
-use crate::protocol::fabric::{self, MAX_RAILS, Remote};
+use crate::protocol::fabric::{self, Buffer as _, MAX_RAILS, Remote};
 use crate::protocol::fault::DeviceError;
-use crate::protocol::frame::CACHE_LINE_BYTES;
+use crate::protocol::wire::Bytes;
+use crate::protocol::wire::frame::CACHE_LINE_BYTES;
 
 /// A range that is registered with one device.
 pub struct Region {
@@ -146,7 +146,7 @@ impl Buffer {
         Ok(buffers.collect())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&self, range: Range<usize>) -> ibv_sge {
         entry(part(self.address, self.bytes, range), self.local_key)
     }
@@ -186,12 +186,18 @@ impl fabric::Buffer for Buffer {
     }
 
     #[inline]
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the bytes are mapped and ours alone, and no device is using them.
-        unsafe { slice::from_raw_parts_mut(self.address, self.bytes) }
+    fn view(&self, range: Range<usize>) -> View {
+        part(self.address, self.bytes, range)
     }
 
     #[inline]
+    fn remote(&self) -> Remote {
+        Remote { address: self.address as u64, key: self.slab.region.remote_key() }
+    }
+}
+
+impl Bytes for Buffer {
+    #[inline(always)]
     fn read(&self, offset: usize, into: &mut [u8]) {
         let from = self.view(offset..offset.wrapping_add(into.len())).address;
         let to = into.as_mut_ptr();
@@ -216,25 +222,31 @@ impl fabric::Buffer for Buffer {
         }
     }
 
+    #[inline(always)]
+    fn lines(&self, offset: usize, count: usize) -> impl Iterator<Item = [u8; 64]> {
+        let view =
+            if count > 0 { self.view(offset..offset + count * 64).address } else { self.address };
+        // SAFETY: `view` checked the range. The earlier `read` of the record's length keeps these
+        // from being reused by the next poll, and the later one of its footer orders them.
+        (0..count).map(move |line| unsafe { view.cast::<[u8; 64]>().add(line).read() })
+    }
+
+    #[inline]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let view = self.view(offset..offset.wrapping_add(bytes.len()));
+        // SAFETY: `view` checked the range, and no reference to a buffer's bytes is made here.
+        unsafe { view.address.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
     #[inline]
     fn zero(&mut self, range: Range<usize>) {
         let view = self.view(range);
         // SAFETY: `view` checked the range.
         unsafe { view.address.write_bytes(0, view.bytes) };
     }
-
-    #[inline]
-    fn view(&self, range: Range<usize>) -> View {
-        part(self.address, self.bytes, range)
-    }
-
-    #[inline]
-    fn remote(&self) -> Remote {
-        Remote { address: self.address as u64, key: self.slab.region.remote_key() }
-    }
 }
 
-/// Where received bytes lie.
+/// Where some of a buffer's bytes lie.
 #[derive(Clone, Copy, Debug)]
 pub struct View {
     pub address: *mut u8,
@@ -267,10 +279,14 @@ impl Memory {
 
     #[inline(always)]
     pub(super) fn entry(&self, rail: usize, range: Range<usize>) -> ibv_sge {
-        entry(part(self.address, self.bytes, range), self.local_keys[rail])
+        // A copy, so that indexing does not force the whole structure into memory.
+        let keys = self.local_keys;
+        entry(part(self.address, self.bytes, range), keys[rail % MAX_RAILS])
     }
+}
 
-    pub(super) fn store(&self, value: u64) {
+impl fabric::Memory for Memory {
+    fn store(&self, value: u64) {
         let word = part(self.address, self.bytes, 0..size_of::<u64>());
         // SAFETY: the range was checked, and `new` was promised that it can take a result.
         unsafe { word.address.cast::<u64>().write_unaligned(value) };
@@ -281,7 +297,7 @@ impl Memory {
 mod tests {
     use super::*;
     use crate::protocol::config::DEFAULT_MESSAGE_BYTES;
-    use crate::protocol::frame;
+    use crate::protocol::wire::frame;
 
     #[test]
     fn a_slabs_lead_keeps_its_alignment_and_its_page_count() {

@@ -12,10 +12,9 @@ use super::events::Source;
 use super::fabric::Verbs;
 use super::facts::PortFacts;
 use super::host::{self, Netdev};
-use super::lists::{ReceiveList, SendList};
 use super::options::Options;
 use super::queue_pair::{OwnedQp, Parts};
-use super::queues::{Batch, CompletionQueue};
+use super::queues::CompletionQueue;
 use super::quirks::{self, Corrected, Identity, PortQuirk};
 use super::rail::Rail;
 use super::registrar::Registrar;
@@ -23,9 +22,9 @@ use super::survey::{Finding, Survey, Unusable};
 use super::sys::check;
 use super::waiter::Waiter;
 use super::{rdmacm, udcm};
-use crate::protocol::card::{Link, Method, Port};
 use crate::protocol::fabric::{Capabilities, MAX_RAILS};
 use crate::protocol::fault::DeviceError;
+use crate::protocol::wire::modex::{Link, Method, Port};
 
 /// No device takes more inline, so a larger wish would only lengthen the search.
 const MAX_INLINE_BYTES: usize = 1024;
@@ -76,15 +75,11 @@ impl Verbs {
     fn without_rails(fork: Result<(), DeviceError>) -> Result<Self, Unusable> {
         fork?;
         Ok(Self {
-            channels: Default::default(),
-            taken: Default::default(),
-            sends: SendList::new(),
-            receives: ReceiveList::new(),
-            batch: Box::new(Batch::new()),
-            signals: VecDeque::new(),
+            cqs: Default::default(),
+            events: VecDeque::new(),
             rdmacm: None,
             parked: Default::default(),
-            endpoints: Default::default(),
+            udcm: Default::default(),
             rails: Vec::new(),
             capabilities: Vec::new(),
             lost: [false; MAX_RAILS],
@@ -104,12 +99,12 @@ impl Verbs {
         let sibling = self.rails.iter().find(|rail| rail.device.name == port.facts.device_name);
         let known_device = sibling.map(|rail| rail.port.device);
         let device_number = known_device.unwrap_or(self.registrar.devices() as u8);
-        let on_card = port.on_card(device_number);
+        let published = port.published(device_number);
         let device = match sibling {
             Some(rail) => Arc::clone(&rail.device),
-            None => port.open_device(&on_card)?,
+            None => port.open_device(&published)?,
         };
-        let rail = Arc::new(port.rail(index, device, on_card, options));
+        let rail = Arc::new(port.rail(index, device, published, options));
         let mut capabilities = port.capabilities(&rail, probe_inline_bytes(&rail)?);
 
         let device_fd = known_device.is_none().then(|| rail.device.event_fd());
@@ -129,9 +124,9 @@ impl Verbs {
     /// Starts to take requests on the rail, and says where peers must send them.
     fn listen(&mut self, rail: &Arc<Rail>) -> Result<u32, Unusable> {
         if rail.port.method == Method::Udcm {
-            let endpoint = udcm::Endpoint::open(rail)?;
-            self.waiter.watch(endpoint.event_fd(), Source::Datagrams(rail.index).token())?;
-            return Ok(self.endpoints[rail.index].insert(endpoint).number());
+            let manager = udcm::Manager::open(rail)?;
+            self.waiter.watch(manager.event_fd(), Source::Datagrams(rail.index).token())?;
+            return Ok(self.udcm[rail.index].insert(manager).number());
         }
         let manager = match &mut self.rdmacm {
             Some(manager) => manager,
@@ -160,13 +155,13 @@ fn protect_from_fork(wanted: Option<bool>) -> Result<(), DeviceError> {
 
 /// Verbs has no query for the inline limit, so this asks for less until a queue pair is granted.
 fn probe_inline_bytes(rail: &Rail) -> Result<usize, DeviceError> {
-    let completions = Arc::new(CompletionQueue::polled(&rail.device, rail.index, 2)?);
+    let completions = Arc::new(CompletionQueue::polled(rail, 2)?);
     let ceiling = rail.corrected.max_inline_bytes.min(MAX_INLINE_BYTES);
     let mut asked = rail.options.max_inline_bytes.min(ceiling);
     loop {
         let parts = Parts {
             kind: ibv_qp_type::IBV_QPT_RC,
-            tag: None,
+            context: None,
             sends: Arc::clone(&completions),
             receives: Arc::clone(&completions),
             shared: None,
@@ -315,7 +310,7 @@ impl Candidate<'_> {
     }
 
     /// The port as its peers will see it, but for where it listens.
-    fn on_card(&self, device_number: u8) -> Port {
+    fn published(&self, device_number: u8) -> Port {
         let Self { facts, choice, .. } = self;
         // On InfiniBand an IP address says who can be reached only if rdma_cm goes by it.
         let by_ip = facts.link != Link::InfiniBand || choice.method == Method::Rdmacm;

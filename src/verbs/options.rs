@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use thiserror::Error;
 
-use crate::protocol::card::Method;
+use crate::protocol::wire::modex::Method;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {

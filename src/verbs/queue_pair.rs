@@ -1,13 +1,15 @@
 //! A device's queue pair, and its changes of state.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
 
 use super::device::Device;
-use super::queues::{CompletionQueue, SharedQueue};
+use super::queues::{CompletionQueue, Srq};
 use super::sys::{self, check, created};
 use crate::protocol::fault::DeviceError;
 
@@ -16,10 +18,10 @@ use crate::protocol::fault::DeviceError;
 pub struct Parts {
     pub kind: ibv_qp_type::Type,
     /// Names it in the device's events, unless it is one of this module's own.
-    pub tag: Option<u32>,
+    pub context: Option<u64>,
     pub sends: Arc<CompletionQueue>,
     pub receives: Arc<CompletionQueue>,
-    pub shared: Option<SharedQueue>,
+    pub shared: Option<Srq>,
     pub send_depth: usize,
     pub receive_depth: usize,
     pub inline_bytes: usize,
@@ -56,6 +58,8 @@ impl Change {
 pub struct OwnedQp {
     raw: *mut ibv_qp,
     pub granted_inline_bytes: usize,
+    /// Whether it has had receives, or has been connected.
+    was_used: AtomicBool,
     _parts: Parts,
 }
 
@@ -69,10 +73,10 @@ impl OwnedQp {
         let narrow = |count: usize| count.try_into().unwrap_or(u32::MAX);
         let own_receives = parts.shared.is_none();
         let mut wanted = ibv_qp_init_attr {
-            qp_context: ptr::without_provenance_mut(parts.tag.map_or(0, |tag| tag as usize + 1)),
+            qp_context: ptr::without_provenance_mut(parts.context.map_or(0, |it| it as usize + 1)),
             send_cq: parts.sends.raw(),
             recv_cq: parts.receives.raw(),
-            srq: parts.shared.as_ref().map_or(ptr::null_mut(), SharedQueue::raw),
+            srq: parts.shared.as_ref().map_or(ptr::null_mut(), Srq::raw),
             // Not every device can make an empty queue.
             cap: ibv_qp_cap {
                 max_send_wr: narrow(parts.send_depth.max(1)),
@@ -86,18 +90,19 @@ impl OwnedQp {
         };
         // SAFETY: the domain is live, and `parts` keeps the queues, and through them the device.
         let raw = created("ibv_create_qp", unsafe { ibv_create_qp(device.domain(), &mut wanted) })?;
-        Ok(Self { raw, granted_inline_bytes: wanted.cap.max_inline_data as usize, _parts: parts })
+        let granted_inline_bytes = wanted.cap.max_inline_data as usize;
+        Ok(Self { raw, granted_inline_bytes, was_used: false.into(), _parts: parts })
     }
 
-    /// The tag in the [`Parts`] of the queue pair that an event names, if it is ours.
+    /// The context in the [`Parts`] of the queue pair that an event names, if it is ours.
     ///
     /// # Safety
     ///
     /// `raw` is live.
-    pub unsafe fn tag(device: &Device, raw: *mut ibv_qp) -> Option<u32> {
+    pub unsafe fn context(device: &Device, raw: *mut ibv_qp) -> Option<u64> {
         // SAFETY: the caller's promise.
         let (domain, context) = unsafe { ((*raw).pd, (*raw).qp_context) };
-        context.addr().checked_sub(1).filter(|_| domain == device.domain()).map(|tag| tag as u32)
+        context.addr().checked_sub(1).filter(|_| domain == device.domain()).map(|it| it as u64)
     }
 
     #[inline]
@@ -109,6 +114,14 @@ impl OwnedQp {
     pub fn number(&self) -> u32 {
         // SAFETY: the queue pair is live.
         unsafe { (*self.raw).qp_num }
+    }
+
+    pub fn note_use(&self) {
+        self.was_used.store(true, Relaxed);
+    }
+
+    pub fn was_used(&self) -> bool {
+        self.was_used.load(Relaxed)
     }
 
     pub fn apply(&self, mut change: Change) -> Result<(), DeviceError> {

@@ -2,7 +2,8 @@
 //! device's events to name.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
+use std::ffi::c_int;
+use std::mem;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::Arc;
@@ -10,17 +11,19 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::device::Device;
+use super::rail::Rail;
 use super::sys::{check, created, literal};
-use crate::protocol::fabric::Completion;
+use crate::lock::Lock;
+use crate::protocol::fabric::{self, Completion};
 use crate::protocol::fault::{DeviceError, Status};
 
 /// The most completions that one poll takes.
 const POLL_BATCH: usize = 32;
 
 /// Makes a file descriptor readable when an armed queue gets a completion.
-struct Bell(*mut ibv_comp_channel);
+struct CompletionChannel(*mut ibv_comp_channel);
 
-impl Drop for Bell {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: its queue is gone, and the device is still open.
         unsafe { ibv_destroy_comp_channel(self.0) };
@@ -29,7 +32,9 @@ impl Drop for Bell {
 
 pub struct CompletionQueue {
     raw: *mut ibv_cq,
-    bell: Option<Bell>,
+    channel: Option<CompletionChannel>,
+    /// Where a flush can lose the completions that wait: those that were taken off before one.
+    saved: Option<Lock<VecDeque<ibv_wc>>>,
     _device: Arc<Device>,
 }
 
@@ -40,50 +45,55 @@ unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     /// A queue that is only ever polled.
-    pub fn polled(device: &Arc<Device>, rail: usize, entries: usize) -> Result<Self, DeviceError> {
-        Self::new(device, rail, entries, None)
+    pub fn polled(rail: &Rail, entries: usize) -> Result<Self, DeviceError> {
+        Self::new(rail, entries, None)
     }
 
-    /// A queue whose next completion makes [`bell_fd`](Self::bell_fd) readable.
-    pub fn armed(device: &Arc<Device>, rail: usize, entries: usize) -> Result<Self, DeviceError> {
+    /// A queue whose next completion makes [`channel_fd`](Self::channel_fd) readable.
+    pub fn armed(rail: &Rail, entries: usize) -> Result<Self, DeviceError> {
         // SAFETY: the context is open.
-        let channel = unsafe { ibv_create_comp_channel(device.context()) };
-        let bell = Bell(created("ibv_create_comp_channel", channel)?);
-        let queue = Self::new(device, rail, entries, Some(bell))?;
+        let channel = unsafe { ibv_create_comp_channel(rail.device.context()) };
+        let channel = CompletionChannel(created("ibv_create_comp_channel", channel)?);
+        let queue = Self::new(rail, entries, Some(channel))?;
         queue.arm().map(|()| queue)
     }
 
     fn new(
-        device: &Arc<Device>,
-        rail: usize,
+        Rail { device, index, corrected, .. }: &Rail,
         entries: usize,
-        bell: Option<Bell>,
+        channel: Option<CompletionChannel>,
     ) -> Result<Self, DeviceError> {
-        let channel = bell.as_ref().map_or(ptr::null_mut(), |bell| bell.0);
+        let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0);
         let entries = entries.try_into().unwrap_or(i32::MAX);
-        let context = device.queue_context(rail);
+        let context = device.queue_context(*index);
         // SAFETY: the context is open, and the channel is its own or null.
-        let raw = unsafe { ibv_create_cq(device.context(), entries, context, channel, 0) };
-        Ok(Self { raw: created("ibv_create_cq", raw)?, bell, _device: Arc::clone(device) })
+        let raw = unsafe { ibv_create_cq(device.context(), entries, context, raw_channel, 0) };
+        let saved = corrected.flush_loses_completions.then(Lock::default);
+        Ok(Self {
+            raw: created("ibv_create_cq", raw)?,
+            channel,
+            saved,
+            _device: Arc::clone(device),
+        })
     }
 
     pub fn raw(&self) -> *mut ibv_cq {
         self.raw
     }
 
-    pub fn bell_fd(&self) -> Option<RawFd> {
+    pub fn channel_fd(&self) -> Option<RawFd> {
         // SAFETY: the channel is live.
-        self.bell.as_ref().map(|bell| unsafe { (*bell.0).fd })
+        self.channel.as_ref().map(|channel| unsafe { (*channel.0).fd })
     }
 
-    /// Silences a bell that rang, and arms it again. Polling must come after this, so that no
+    /// Takes the channel's event, and arms the queue again. Polling must come after this, so that no
     /// completion falls between the two.
     pub fn rearm(&self) -> Result<(), DeviceError> {
-        let Some(bell) = &self.bell else { return Ok(()) };
+        let Some(channel) = &self.channel else { return Ok(()) };
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live and does not block, and this is its only queue.
         unsafe {
-            if ibv_get_cq_event(bell.0, &mut queue, &mut context) == 0 {
+            if ibv_get_cq_event(channel.0, &mut queue, &mut context) == 0 {
                 ibv_ack_cq_events(queue, 1);
             }
         }
@@ -95,21 +105,14 @@ impl CompletionQueue {
         check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.raw, 0) })
     }
 
-    /// Moves every waiting completion to `taken`. A failure is left for the next poll to meet.
-    pub fn empty_into(&self, taken: &mut VecDeque<ibv_wc>) {
+    /// Leaves a flush as few completions to lose as possible. A failure is left for the next poll.
+    pub fn save_completions(self: &Arc<Self>) {
+        let Some(mut saved) = self.saved.as_ref().map(Lock::lock) else { return };
         loop {
-            let mut batch = Batch::new();
-            let Ok(count @ 1..) = self.poll(&mut batch) else { return };
-            taken.extend(batch.entries.into_iter().take(count));
+            let mut cq = Cq::new(Arc::clone(self));
+            let Some(count @ 1..) = cq.poll_device() else { return };
+            saved.extend(cq.batch.into_iter().take(count));
         }
-    }
-
-    #[inline]
-    pub fn poll(&self, batch: &mut Batch) -> Result<usize, DeviceError> {
-        let entries = batch.entries.as_mut_ptr().cast();
-        // SAFETY: the queue is live, and the batch has that much room.
-        let count = unsafe { ibv_poll_cq(self.raw, POLL_BATCH as i32, entries) };
-        usize::try_from(count).map_err(|_| DeviceError { call: "ibv_poll_cq", errno: libc::EIO })
     }
 }
 
@@ -120,28 +123,56 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// What the last poll took.
-pub struct Batch {
-    entries: [ibv_wc; POLL_BATCH],
+/// A completion queue, as whoever polls it has it.
+#[repr(C)]
+pub struct Cq {
+    /// These three are `queue`'s, and kept here to save loads.
+    raw: *mut ibv_cq,
+    poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+    may_have_saved: bool,
+    queue: Arc<CompletionQueue>,
+    /// What the last poll took.
+    batch: [ibv_wc; POLL_BATCH],
 }
 
-impl Batch {
-    pub fn new() -> Self {
-        // SAFETY: a completion holds only numbers.
-        unsafe { MaybeUninit::zeroed().assume_init() }
+// SAFETY: `queue` is `Send`, and keeps `raw` alive.
+unsafe impl Send for Cq {}
+
+impl Cq {
+    pub(super) fn new(queue: Arc<CompletionQueue>) -> Self {
+        // SAFETY: the queue's context is live, and a completion holds only numbers.
+        let (poll_cq, batch) = unsafe { ((*(*queue.raw).context).ops.poll_cq, mem::zeroed()) };
+        let poll_cq = poll_cq.expect("a driver can poll");
+        Self { raw: queue.raw, poll_cq, may_have_saved: queue.saved.is_some(), queue, batch }
     }
 
-    /// Takes the oldest of `taken` in place of a poll, and says how many.
+    #[inline(always)]
+    fn poll_device(&mut self) -> Option<usize> {
+        // SAFETY: the queue is live, and the batch has that much room.
+        let count =
+            unsafe { (self.poll_cq)(self.raw, POLL_BATCH as c_int, self.batch.as_mut_ptr()) };
+        usize::try_from(count).ok()
+    }
+
     #[cold]
-    pub fn fill_from(&mut self, taken: &mut VecDeque<ibv_wc>) -> usize {
-        let count = taken.len().min(POLL_BATCH);
-        self.entries.iter_mut().zip(taken.drain(..count)).for_each(|(to, from)| *to = from);
-        count
+    fn poll_saved_first(&mut self) -> Option<usize> {
+        let queue = Arc::clone(&self.queue);
+        let mut saved = queue.saved.as_ref().expect("it may have saved some").lock();
+        let count = saved.len().min(POLL_BATCH);
+        self.batch.iter_mut().zip(saved.drain(..count)).for_each(|(to, from)| *to = from);
+        if count > 0 { Some(count) } else { self.poll_device() }
+    }
+}
+
+impl fabric::Cq for Cq {
+    #[inline(always)]
+    fn poll(&mut self) -> Option<usize> {
+        if self.may_have_saved { self.poll_saved_first() } else { self.poll_device() }
     }
 
     #[inline]
-    pub fn get(&self, index: usize) -> Completion {
-        let entry = &self.entries[index];
+    fn completion(&self, index: usize) -> Completion {
+        let entry = &self.batch[index];
         let result = match entry.status {
             ibv_wc_status::IBV_WC_SUCCESS => Ok(entry.byte_len),
             failed => Err(status(failed)),
@@ -164,7 +195,7 @@ fn status(code: ibv_wc_status::Type) -> Status {
 
 /// A shared receive queue. A clone is another handle on the same queue.
 #[derive(Clone)]
-pub struct SharedQueue(Arc<OwnedSrq>);
+pub struct Srq(Arc<OwnedSrq>);
 
 struct OwnedSrq {
     raw: *mut ibv_srq,
@@ -176,7 +207,7 @@ unsafe impl Send for OwnedSrq {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for OwnedSrq {}
 
-impl SharedQueue {
+impl Srq {
     pub(super) fn new(
         device: &Arc<Device>,
         rail: usize,

@@ -11,8 +11,8 @@ use super::options::Options;
 use super::queue_pair::Change;
 use super::quirks::Corrected;
 use super::sys::mtu_code;
-use crate::protocol::card::{Link, Port};
-use crate::protocol::fabric::Terms;
+use crate::protocol::fabric::QpAttributes;
+use crate::protocol::wire::modex::{Link, Port};
 
 /// Verbs' code for retrying without end. A shared queue may be empty for as long as its owner
 /// computes, and credits keep any other queue from being empty at all.
@@ -77,17 +77,17 @@ impl Rail {
     }
 
     /// Lets a queue pair receive from its peer at the end of `route`. Settings overrule the route.
-    pub fn ready_to_receive(&self, mut route: ibv_ah_attr, terms: &Terms) -> Change {
+    pub fn ready_to_receive(&self, mut route: ibv_ah_attr, attributes: &QpAttributes) -> Change {
         route.sl = self.options.service_level.unwrap_or(route.sl);
         route.grh.traffic_class = self.options.traffic_class.unwrap_or(route.grh.traffic_class);
         // rdma_cm picks among the GIDs of one address by a host-wide default.
         route.grh.sgid_index = self.options.gid_index.unwrap_or(route.grh.sgid_index);
         let mut change = Change::to(IBV_QPS_RTR);
         change.attributes.ah_attr = route;
-        change.attributes.path_mtu = mtu_code(terms.mtu_bytes);
-        change.attributes.dest_qp_num = terms.remote_number;
-        change.attributes.rq_psn = terms.remote_psn;
-        change.attributes.max_dest_rd_atomic = terms.read_depth;
+        change.attributes.path_mtu = mtu_code(attributes.mtu_bytes);
+        change.attributes.dest_qp_num = attributes.remote_number;
+        change.attributes.rq_psn = attributes.remote_psn;
+        change.attributes.max_dest_rd_atomic = attributes.read_depth;
         change.attributes.min_rnr_timer = self.options.min_rnr_timer;
         change.mask |= Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
@@ -98,13 +98,13 @@ impl Rail {
         change
     }
 
-    pub fn ready_to_send(&self, terms: &Terms) -> Change {
+    pub fn ready_to_send(&self, attributes: &QpAttributes) -> Change {
         let mut change = Change::to(IBV_QPS_RTS);
-        change.attributes.sq_psn = terms.local_psn;
+        change.attributes.sq_psn = attributes.local_psn;
         change.attributes.timeout = self.options.timeout_exponent;
         change.attributes.retry_cnt = self.options.retry_count;
         change.attributes.rnr_retry = ENDLESS_RNR_RETRY;
-        change.attributes.max_rd_atomic = terms.read_depth;
+        change.attributes.max_rd_atomic = attributes.read_depth;
         change.mask |= Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT

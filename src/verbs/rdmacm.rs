@@ -5,7 +5,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::RawFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::{mem, ptr};
 
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
@@ -13,14 +13,15 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use rustc_hash::FxHashMap;
 
-use super::fabric::{Caller, Origin, Verbs};
+use super::fabric::{Origin, ReplyTo, Verbs};
 use super::queue_pair::{Change, OwnedQp};
 use super::rail::{ENDLESS_RNR_RETRY, Rail};
 use super::survey::Unusable;
 use super::sys::{self, check, created, literal};
-use crate::protocol::card::{Link, Port};
-use crate::protocol::fabric::{HANDSHAKE_BYTES, HandshakeBytes, Signal, Terms};
+use crate::lock::Lock;
+use crate::protocol::fabric::{AsyncEvent, PRIVATE_DATA_BYTES, PrivateData, QpAttributes};
 use crate::protocol::fault::{DeviceError, Fault};
+use crate::protocol::wire::modex::{Link, Port};
 
 /// Requests that may wait for an answer. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 1 << 16;
@@ -48,16 +49,16 @@ enum Role {
     Listening,
     /// Finding the address and then the route, after which `request` goes out.
     Resolving {
-        tag: u32,
-        request: HandshakeBytes,
+        context: u64,
+        request: PrivateData,
     },
     /// The request is out, and unanswered.
-    Dialing {
-        tag: u32,
+    Requesting {
+        context: u64,
     },
     /// The passive side has answered, or the active side has been accepted.
     Joined {
-        tag: u32,
+        context: u64,
     },
     /// Nobody wants its events.
     Idle,
@@ -67,21 +68,17 @@ enum Role {
 /// be acknowledged.
 struct State {
     rail: Arc<Rail>,
-    role: Mutex<Role>,
+    role: Lock<Role>,
     queue_pair: Option<Arc<OwnedQp>>,
 }
 
 impl State {
-    fn role(&self) -> MutexGuard<'_, Role> {
-        self.role.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The result points into `step`.
-    fn parameters(&self, step: &HandshakeBytes, read_depth: u8) -> rdma_conn_param {
+    fn parameters(&self, step: &PrivateData, read_depth: u8) -> rdma_conn_param {
         let queue_pair = self.queue_pair.as_ref().expect("only a queue pair is connected");
         rdma_conn_param {
             private_data: step.as_ptr().cast(),
-            private_data_len: HANDSHAKE_BYTES as u8,
+            private_data_len: PRIVATE_DATA_BYTES as u8,
             responder_resources: read_depth,
             initiator_depth: read_depth,
             flow_control: 0,
@@ -142,68 +139,76 @@ impl Id {
     pub fn accept(
         &mut self,
         queue_pair: &Arc<OwnedQp>,
-        tag: u32,
-        terms: &Terms,
-        accept: &HandshakeBytes,
+        context: u64,
+        attributes: &QpAttributes,
+        reply: &PrivateData,
     ) -> Result<(), DeviceError> {
         let state = Arc::new(State {
             rail: Arc::clone(&self.state.rail),
-            role: Mutex::new(Role::Joined { tag }),
+            role: Lock::new(Role::Joined { context }),
             queue_pair: Some(Arc::clone(queue_pair)),
         });
         // SAFETY: the identifier is live, and has no events before it is accepted.
         unsafe { (*self.raw).context = Arc::as_ptr(&state).cast_mut().cast() };
         self.state = state;
-        self.connect(queue_pair, terms)?;
-        let mut parameters = self.state.parameters(accept, terms.read_depth);
-        // SAFETY: the identifier is live, and the parameters point into `accept`.
+        self.make_ready(queue_pair, attributes)?;
+        let mut parameters = self.state.parameters(reply, attributes.read_depth);
+        // SAFETY: the identifier is live, and the parameters point into `reply`.
         check("rdma_accept", unsafe { rdma_accept(self.raw, &mut parameters) })
     }
 
-    pub fn reject(self, reply: &HandshakeBytes) {
+    pub fn reject(self, reply: &PrivateData) {
         // SAFETY: the identifier is live, and that is the reply's length.
-        unsafe { rdma_reject(self.raw, reply.as_ptr().cast(), HANDSHAKE_BYTES as u8) };
+        unsafe { rdma_reject(self.raw, reply.as_ptr().cast(), PRIVATE_DATA_BYTES as u8) };
     }
 
-    pub fn establish(&self, queue_pair: &OwnedQp, terms: &Terms) -> Result<(), DeviceError> {
+    pub fn establish(
+        &self,
+        queue_pair: &OwnedQp,
+        attributes: &QpAttributes,
+    ) -> Result<(), DeviceError> {
         if self.state.rail.port.link == Link::Iwarp {
             return Ok(());
         }
-        self.connect(queue_pair, terms)?;
+        self.make_ready(queue_pair, attributes)?;
         // SAFETY: the identifier is live.
         check("rdma_establish", unsafe { rdma_establish(self.raw) })
     }
 
     /// Tells the other side of a connection that it is over, and ignores all later events.
     pub fn disconnect(&self) {
-        if let Role::Joined { .. } = mem::replace(&mut *self.state.role(), Role::Idle) {
+        if let Role::Joined { .. } = mem::replace(&mut *self.state.role.lock(), Role::Idle) {
             // SAFETY: the identifier is live.
             unsafe { rdma_disconnect(self.raw) };
         }
     }
 
     pub fn ignore_events(&self) {
-        *self.state.role() = Role::Idle;
+        *self.state.role.lock() = Role::Idle;
     }
 
     /// Takes the route, numbers and partition from rdma_cm, and everything else from the rail.
-    fn connect(&self, queue_pair: &OwnedQp, terms: &Terms) -> Result<(), DeviceError> {
+    fn make_ready(
+        &self,
+        queue_pair: &OwnedQp,
+        attributes: &QpAttributes,
+    ) -> Result<(), DeviceError> {
         let rail = &self.state.rail;
         let receiving = self.suggested(IBV_QPS_RTR)?;
         if rail.port.link == Link::Iwarp {
             return queue_pair.apply(receiving);
         }
-        let terms = Terms {
+        let attributes = QpAttributes {
             remote_number: receiving.attributes.dest_qp_num,
             remote_psn: receiving.attributes.rq_psn,
             local_psn: self.suggested(IBV_QPS_RTS)?.attributes.sq_psn,
-            ..*terms
+            ..*attributes
         };
-        let mut change = rail.ready_to_receive(receiving.attributes.ah_attr, &terms);
+        let mut change = rail.ready_to_receive(receiving.attributes.ah_attr, &attributes);
         change.attributes.pkey_index = self.suggested(IBV_QPS_INIT)?.attributes.pkey_index;
         change.mask |= ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
         queue_pair.apply(change)?;
-        queue_pair.apply(rail.ready_to_send(&terms))
+        queue_pair.apply(rail.ready_to_send(&attributes))
     }
 
     fn suggested(&self, state: ibv_qp_state::Type) -> Result<Change, DeviceError> {
@@ -230,9 +235,9 @@ impl Drop for Id {
 pub struct Manager {
     channel: Arc<EventChannel>,
     listeners: Vec<Id>,
-    /// Dials that have not ended, by the address of their identifier. On iWARP, destroying one
+    /// Requests that have not ended, by the address of their identifier. On iWARP, destroying one
     /// blocks until the peer answers, so one that its owner gave up is kept until then.
-    dials: FxHashMap<usize, Arc<Id>>,
+    requests: FxHashMap<usize, Arc<Id>>,
 }
 
 impl Manager {
@@ -240,7 +245,7 @@ impl Manager {
         // SAFETY: the call takes nothing.
         let raw = created("rdma_create_event_channel", unsafe { rdma_create_event_channel() })?;
         let channel = Arc::new(EventChannel(raw));
-        Ok(Self { channel, listeners: Vec::new(), dials: FxHashMap::default() })
+        Ok(Self { channel, listeners: Vec::new(), requests: FxHashMap::default() })
     }
 
     pub fn event_fd(&self) -> RawFd {
@@ -250,7 +255,7 @@ impl Manager {
 
     /// Listens on the rail's address, and says on which port.
     pub fn listen(&mut self, rail: &Arc<Rail>) -> Result<u16, Unusable> {
-        let role = Mutex::new(Role::Listening);
+        let role = Lock::new(Role::Listening);
         let id = Id::new(&self.channel, State { rail: Arc::clone(rail), role, queue_pair: None })?;
         let mut address =
             SocketAddress::new(rail.netdev_index, &rail.port, rail.options.listen_port)?;
@@ -267,17 +272,17 @@ impl Manager {
         Ok(port)
     }
 
-    pub fn dial(
+    pub fn connect(
         &mut self,
         rail: &Arc<Rail>,
         queue_pair: &Arc<OwnedQp>,
-        tag: u32,
+        context: u64,
         to: &Port,
-        request: &HandshakeBytes,
+        request: &PrivateData,
     ) -> Result<Arc<Id>, DeviceError> {
         let state = State {
             rail: Arc::clone(rail),
-            role: Mutex::new(Role::Resolving { tag, request: *request }),
+            role: Lock::new(Role::Resolving { context, request: *request }),
             queue_pair: Some(Arc::clone(queue_pair)),
         };
         let id = Arc::new(Id::new(&self.channel, state)?);
@@ -289,93 +294,103 @@ impl Manager {
         };
         check("rdma_resolve_addr", status)?;
         if rail.port.link == Link::Iwarp {
-            self.dials.insert(id.raw.addr(), Arc::clone(&id));
+            self.requests.insert(id.raw.addr(), Arc::clone(&id));
         }
         Ok(id)
     }
 
     /// Handles one event, if one is waiting.
-    pub fn serve(&mut self) -> Option<Signal<Verbs>> {
+    pub fn serve(&mut self) -> Option<AsyncEvent<Verbs>> {
         let mut event = ptr::null_mut();
         // SAFETY: the channel is live and does not block. Until the event is acknowledged, its
         // identifier cannot be destroyed, and so keeps the `State` that is its context. A request's
         // new identifier starts with its listener's context.
-        let (id, dialing, signal) = unsafe {
+        let (id, is_requesting, meaning) = unsafe {
             if rdma_get_cm_event(self.channel.0, &mut event) != 0 {
                 return None;
             }
             let id = (*event).id;
             let state = &*(*id).context.cast::<State>();
-            let signal = self.interpret(&*event, state);
-            let dialing = matches!(*state.role(), Role::Resolving { .. } | Role::Dialing { .. });
+            let meaning = self.interpret(&*event, state);
+            let is_requesting =
+                matches!(*state.role.lock(), Role::Resolving { .. } | Role::Requesting { .. });
             rdma_ack_cm_event(event);
-            (id, dialing, signal)
+            (id, is_requesting, meaning)
         };
-        if !dialing {
-            self.dials.remove(&id.addr());
+        if !is_requesting {
+            self.requests.remove(&id.addr());
         }
-        signal
+        meaning
     }
 
     /// # Safety
     ///
     /// The event is not yet acknowledged, and `state` is its identifier's context.
-    unsafe fn interpret(&self, event: &rdma_cm_event, state: &State) -> Option<Signal<Verbs>> {
+    unsafe fn interpret(&self, event: &rdma_cm_event, state: &State) -> Option<AsyncEvent<Verbs>> {
         let rail = state.rail.index;
         // SAFETY: the library has a literal for every number.
         let name = unsafe { literal(rdma_event_str(event.event)) };
         let fault = Fault::Event { event: name, status: event.status };
         // SAFETY: the caller's promise.
-        let bytes = unsafe { private_data(event) };
-        let broken = |tag, fault| (Role::Idle, Some(Signal::Broken { tag, fault }));
-        let mut role = state.role();
-        let (next, signal) = match (*role, event.event) {
+        let data = unsafe { private_data(event) };
+        let broken = |context, fault| (Role::Idle, Some(AsyncEvent::Broken { context, fault }));
+        let mut role = state.role.lock();
+        let (next, meaning) = match (*role, event.event) {
             (_, RDMA_CM_EVENT_DEVICE_REMOVAL) => {
-                (Role::Idle, Some(Signal::RailLost { rail, fault: Fault::DeviceLost(name) }))
+                (Role::Idle, Some(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost(name) }))
             }
             (_, RDMA_CM_EVENT_CONNECT_REQUEST) => {
-                let idle = Mutex::new(Role::Idle);
+                let idle = Lock::new(Role::Idle);
                 let state = State { rail: Arc::clone(&state.rail), role: idle, queue_pair: None };
                 // SAFETY: a request's identifier is new, and ours to destroy.
                 let id = unsafe { Id::adopt(event.id, &self.channel, state) };
-                let caller = Some(Caller(Origin::Rdmacm(id)));
-                return Some(Signal::Handshake { rail, caller, bytes });
+                let reply_to = Some(ReplyTo(Origin::Rdmacm(id)));
+                return Some(AsyncEvent::Handshake { rail, reply_to, data });
             }
             (Role::Listening | Role::Idle, _)
             | (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => return None,
-            (Role::Resolving { tag, .. }, RDMA_CM_EVENT_ADDR_RESOLVED) => {
+            (Role::Resolving { context, .. }, RDMA_CM_EVENT_ADDR_RESOLVED) => {
                 // SAFETY: the identifier is live.
                 let status = unsafe { rdma_resolve_route(event.id, RESOLVE_TIMEOUT_MS) };
-                broken(tag, check("rdma_resolve_route", status).err()?.into())
+                broken(context, check("rdma_resolve_route", status).err()?.into())
             }
-            (Role::Resolving { tag, request }, RDMA_CM_EVENT_ROUTE_RESOLVED) => {
+            (Role::Resolving { context, request }, RDMA_CM_EVENT_ROUTE_RESOLVED) => {
                 let mut parameters = state.parameters(&request, state.rail.read_depth);
                 // SAFETY: the identifier is live, and the parameters point into `request`.
                 match check("rdma_connect", unsafe { rdma_connect(event.id, &mut parameters) }) {
-                    Ok(()) => (Role::Dialing { tag }, None),
-                    Err(error) => broken(tag, error.into()),
+                    Ok(()) => (Role::Requesting { context }, None),
+                    Err(error) => broken(context, error.into()),
                 }
             }
             // iWARP has no third step, so there an accepted connection is already established.
-            (Role::Dialing { tag }, RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED) => {
-                (Role::Joined { tag }, Some(Signal::Handshake { rail, caller: None, bytes }))
-            }
+            (
+                Role::Requesting { context },
+                RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED,
+            ) => (
+                Role::Joined { context },
+                Some(AsyncEvent::Handshake { rail, reply_to: None, data }),
+            ),
             // The kernel's own rejections carry nothing, or zeroes.
-            (Role::Dialing { .. }, RDMA_CM_EVENT_REJECTED) if bytes != [0; HANDSHAKE_BYTES] => {
-                (Role::Idle, Some(Signal::Handshake { rail, caller: None, bytes }))
+            (Role::Requesting { .. }, RDMA_CM_EVENT_REJECTED)
+                if data != [0; PRIVATE_DATA_BYTES] =>
+            {
+                (Role::Idle, Some(AsyncEvent::Handshake { rail, reply_to: None, data }))
             }
-            (Role::Joined { tag }, RDMA_CM_EVENT_ESTABLISHED) => {
-                return Some(Signal::Established { tag });
+            (Role::Joined { context }, RDMA_CM_EVENT_ESTABLISHED) => {
+                return Some(AsyncEvent::Established { context });
             }
-            (Role::Joined { tag }, RDMA_CM_EVENT_DISCONNECTED) => {
-                return Some(Signal::Disconnected { tag });
+            (Role::Joined { context }, RDMA_CM_EVENT_DISCONNECTED) => {
+                return Some(AsyncEvent::Disconnected { context });
             }
-            (Role::Resolving { tag, .. } | Role::Dialing { tag } | Role::Joined { tag }, _) => {
-                broken(tag, fault)
-            }
+            (
+                Role::Resolving { context, .. }
+                | Role::Requesting { context }
+                | Role::Joined { context },
+                _,
+            ) => broken(context, fault),
         };
         *role = next;
-        signal
+        meaning
     }
 }
 
@@ -384,12 +399,12 @@ impl Manager {
 /// # Safety
 ///
 /// The event is not yet acknowledged.
-unsafe fn private_data(event: &rdma_cm_event) -> HandshakeBytes {
-    let mut bytes = [0; HANDSHAKE_BYTES];
+unsafe fn private_data(event: &rdma_cm_event) -> PrivateData {
+    let mut bytes = [0; PRIVATE_DATA_BYTES];
     // SAFETY: both halves of the union begin with the data and its length, zero if there is none.
     unsafe {
         let data = event.param.conn.private_data.cast::<u8>();
-        let length = usize::from(event.param.conn.private_data_len).min(HANDSHAKE_BYTES);
+        let length = usize::from(event.param.conn.private_data_len).min(PRIVATE_DATA_BYTES);
         if !data.is_null() {
             data.copy_to_nonoverlapping(bytes.as_mut_ptr(), length);
         }

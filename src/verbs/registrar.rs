@@ -69,7 +69,7 @@ impl Registrar {
 
     /// # Safety
     ///
-    /// Devices, peers and [`apply_atomic`](crate::protocol::fabric::Fabric::apply_atomic) may use
+    /// Devices, peers and [`apply_atomic`](crate::protocol::fabric::Host::apply_atomic) may use
     /// the range as `rights` allow, until the registration is dropped.
     pub unsafe fn register(
         &self,

@@ -32,12 +32,12 @@ unsafe extern "C" {
 /// `ibv_async_event` with a plain number for its type. rdma-sys has a Rust enum there, which an
 /// event from a newer kernel would make invalid.
 #[repr(C)]
-pub struct AsyncEvent {
+pub struct RawAsyncEvent {
     pub element: *mut c_void,
     pub event_type: u32,
 }
-assert_eq_size!(AsyncEvent, ibv_async_event);
-assert_eq_align!(AsyncEvent, ibv_async_event);
+assert_eq_size!(RawAsyncEvent, ibv_async_event);
+assert_eq_align!(RawAsyncEvent, ibv_async_event);
 
 /// Holds a structure to the size and offsets that the C header gives it on 64-bit Linux.
 macro_rules! assert_layout {
@@ -46,7 +46,7 @@ macro_rules! assert_layout {
         $(const_assert_eq!(offset_of!($type, $field), $offset);)*
     };
 }
-assert_layout!(AsyncEvent, 16, event_type: 8);
+assert_layout!(RawAsyncEvent, 16, event_type: 8);
 assert_layout!(ibv_send_wr, 128, next: 8, sg_list: 16, num_sge: 24, opcode: 28, send_flags: 32, wr: 40);
 assert_layout!(ibv_wc, 48, status: 8, byte_len: 20, qp_num: 28, src_qp: 32);
 assert_layout!(ibv_global_route, 24, sgid_index: 20, hop_limit: 21, traffic_class: 22);

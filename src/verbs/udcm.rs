@@ -1,6 +1,6 @@
 //! Carries handshakes in unreliable datagrams, which need neither IP addresses nor rdma_cm.
 //!
-//! Any datagram may be lost. Repeating them is the transport's job.
+//! Any datagram may be lost. Sending them again is the transport's job.
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
@@ -14,16 +14,16 @@ use rdma_sys::*;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::lists::{ReceiveList, Target};
 use super::memory::Buffer;
 use super::queue_pair::{Change, OwnedQp, Parts};
-use super::queues::{Batch, CompletionQueue};
+use super::queues::{CompletionQueue, Cq};
 use super::rail::Rail;
 use super::registrar::Rights;
 use super::sys::{check, created};
-use crate::protocol::card::Port;
-use crate::protocol::fabric::{Buffer as _, HandshakeBytes, Terms};
+use crate::protocol::fabric::{Cq as _, POLL_FAILED, PrivateData, QpAttributes, ReceiveQueue};
 use crate::protocol::fault::DeviceError;
+use crate::protocol::wire::Bytes;
+use crate::protocol::wire::modex::Port;
 
 /// The buffers with the first identifiers send, and the rest receive.
 const SENDS: usize = 16;
@@ -61,7 +61,7 @@ impl From<&Port> for Address {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Datagram {
-    pub step: HandshakeBytes,
+    pub step: PrivateData,
     pub sender: Address,
 }
 
@@ -70,10 +70,10 @@ pub fn connect(
     rail: &Rail,
     queue_pair: &OwnedQp,
     peer: Address,
-    terms: &Terms,
+    attributes: &QpAttributes,
 ) -> Result<(), DeviceError> {
-    queue_pair.apply(rail.ready_to_receive(rail.route(peer.gid, peer.lid.get()), terms))?;
-    queue_pair.apply(rail.ready_to_send(terms))
+    queue_pair.apply(rail.ready_to_receive(rail.route(peer.gid, peer.lid.get()), attributes))?;
+    queue_pair.apply(rail.ready_to_send(attributes))
 }
 
 /// An address handle, which must last until the send that uses it completes.
@@ -84,30 +84,29 @@ unsafe impl Send for Handle {}
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: the handle is ours, no send uses it, and its endpoint keeps the device open.
+        // SAFETY: the handle is ours, no send uses it, and its manager keeps the device open.
         unsafe { ibv_destroy_ah(self.0) };
     }
 }
 
 /// One rail's datagram queue pair. The fields drop in order, so it stops before its memory goes.
-pub struct Endpoint {
+pub struct Manager {
     queue_pair: OwnedQp,
     /// One for each send buffer that is in flight.
     handles: [Option<Handle>; SENDS],
     buffers: Vec<Buffer>,
     completions: Arc<CompletionQueue>,
-    receives: ReceiveList,
-    backlog: VecDeque<(Address, HandshakeBytes)>,
+    backlog: VecDeque<(Address, PrivateData)>,
     rail: Arc<Rail>,
 }
 
-impl Endpoint {
+impl Manager {
     pub fn open(rail: &Arc<Rail>) -> Result<Self, DeviceError> {
         let device = &rail.device;
-        let completions = Arc::new(CompletionQueue::armed(device, rail.index, SENDS + RECEIVES)?);
+        let completions = Arc::new(CompletionQueue::armed(rail, SENDS + RECEIVES)?);
         let parts = Parts {
             kind: ibv_qp_type::IBV_QPT_UD,
-            tag: None,
+            context: None,
             sends: Arc::clone(&completions),
             receives: Arc::clone(&completions),
             shared: None,
@@ -116,16 +115,15 @@ impl Endpoint {
             inline_bytes: 0,
         };
         let rights = Rights { local_write: true, ..Rights::default() };
-        let mut endpoint = Self {
+        let mut manager = Self {
             queue_pair: OwnedQp::new(device, parts)?,
             handles: [const { None }; SENDS],
             buffers: Buffer::allocate(device, SENDS + RECEIVES, BUFFER_BYTES, rights)?,
             completions,
-            receives: ReceiveList::new(),
             backlog: VecDeque::new(),
             rail: Arc::clone(rail),
         };
-        endpoint.start().map(|()| endpoint)
+        manager.start().map(|()| manager)
     }
 
     pub fn number(&self) -> u32 {
@@ -133,7 +131,7 @@ impl Endpoint {
     }
 
     pub fn event_fd(&self) -> RawFd {
-        self.completions.bell_fd().expect("the queue is armed")
+        self.completions.channel_fd().expect("the queue is armed")
     }
 
     fn start(&mut self) -> Result<(), DeviceError> {
@@ -154,19 +152,17 @@ impl Endpoint {
     /// keeps the number that they know.
     fn restart(&mut self) -> Result<(), DeviceError> {
         self.queue_pair.apply(Change::to(IBV_QPS_RESET))?;
-        let mut stale = Batch::new();
-        while self.completions.poll(&mut stale)? > 0 {}
+        let mut stale = Cq::new(Arc::clone(&self.completions));
+        while stale.poll().ok_or(POLL_FAILED)? > 0 {}
         self.handles = [const { None }; SENDS];
         self.start()
     }
 
     fn post_receives(&mut self, ids: impl Iterator<Item = usize>) -> Result<(), DeviceError> {
-        let receives = ids.map(|id| (id as u64, &self.buffers[id]));
-        // SAFETY: the queue pair is live, and is destroyed before the buffers.
-        unsafe { self.receives.post(Target::Own(self.queue_pair.raw()), 0, receives) }
+        self.queue_pair.post_receives(0, ids.map(|id| (id as u64, &self.buffers[id])))
     }
 
-    pub fn send(&mut self, to: Address, step: &HandshakeBytes) -> Result<(), DeviceError> {
+    pub fn send(&mut self, to: Address, step: &PrivateData) -> Result<(), DeviceError> {
         let Some(id) = self.handles.iter().position(Option::is_none) else {
             if self.backlog.len() < MAX_BACKLOG {
                 self.backlog.push_back((to, *step));
@@ -183,9 +179,8 @@ impl Endpoint {
         };
         let sender = Address { queue_pair: self.number().into(), ..(&self.rail.port).into() };
         let datagram = Datagram { step: *step, sender };
-        let bytes = ..size_of::<Datagram>();
-        self.buffers[id].bytes_mut()[bytes].copy_from_slice(datagram.as_bytes());
-        let mut entry = self.buffers[id].entry(0..bytes.end);
+        self.buffers[id].write(0, datagram.as_bytes());
+        let mut entry = self.buffers[id].entry(0..size_of::<Datagram>());
         let ud = ud_t { ah: handle.0, remote_qpn: to.queue_pair.get(), remote_qkey: QUEUE_KEY };
         let mut request = ibv_send_wr {
             wr_id: id as u64,
@@ -208,12 +203,12 @@ impl Endpoint {
     /// Hands over what has arrived, and sends what was waiting.
     pub fn serve(&mut self, mut deliver: impl FnMut(Datagram)) -> Result<(), DeviceError> {
         self.completions.rearm()?;
-        let mut batch = Batch::new();
+        let mut cq = Cq::new(Arc::clone(&self.completions));
         let mut emptied = Vec::new();
         let mut failed = false;
         // Nothing is posted meanwhile, so a flood cannot keep this loop going.
-        while let count @ 1.. = self.completions.poll(&mut batch)? {
-            for completion in (0..count).map(|index| batch.get(index)) {
+        while let count @ 1.. = cq.poll().ok_or(POLL_FAILED)? {
+            for completion in (0..count).map(|index| cq.completion(index)) {
                 let id = completion.id as usize;
                 match completion.result {
                     Err(_) => failed = true,
@@ -240,8 +235,8 @@ impl Endpoint {
     }
 }
 
-impl Drop for Endpoint {
-    /// The last datagrams are hang-ups, which destroying the queue pair would discard.
+impl Drop for Manager {
+    /// The last datagrams tell of disconnections, which destroying the queue pair would discard.
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
         while self.handles.iter().any(Option::is_some)

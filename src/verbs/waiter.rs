@@ -14,7 +14,7 @@ const MAX_SOURCES: usize = 3 * MAX_RAILS + 2;
 
 const WAKE: u64 = u64::MAX;
 
-/// Sleeps until the fabric may have a signal. It needs no access to the fabric itself.
+/// Sleeps until the fabric may have an event. It needs no access to the fabric itself.
 #[derive(Clone)]
 pub struct Waiter(Arc<Descriptors>);
 
@@ -47,7 +47,7 @@ impl Waiter {
     }
 
     /// Sleeps until an event comes, [`wake`](Self::wake) is called, or the time is up. True if
-    /// `next_signal` may have something.
+    /// `next_event` may have something.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
         let rounded_up = |limit: Duration| limit.as_nanos().div_ceil(1_000_000);
         let limit_ms = limit.map_or(-1, |limit| rounded_up(limit).try_into().unwrap_or(i32::MAX));

@@ -3,92 +3,93 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::fabric::*;
 use mca_btl_verbs::protocol::fault::Status;
+use mca_btl_verbs::protocol::wire::modex::Link;
 use mca_btl_verbs::verbs::{Options, Verbs};
 
 use crate::pair::*;
 
-pub fn a_port_can_dial_itself(options: Options) {
+pub fn a_port_can_connect_to_itself(options: Options) {
     let mut pair = Pair::open(&options);
-    let mut first = pair.dial(&pair.ends[ACTIVE].port());
-    let caller = pair.expect_step(ACTIVE, step(10)).unwrap();
+    let mut first = pair.request_connection(&pair.ends[ACTIVE].port());
+    let reply_to = pair.expect_step(ACTIVE, step(10)).unwrap();
     let mut second = pair.ends[ACTIVE].queue_pair(2, OWN);
-    let (answering, confirming) = (pair.terms(PASSIVE, &first), pair.terms(ACTIVE, &second));
-    pair.ends[ACTIVE].verbs.answer(&mut second, caller, &answering, &step(20)).unwrap();
+    let (answering, confirming) =
+        (pair.attributes(PASSIVE, &first), pair.attributes(ACTIVE, &second));
+    pair.ends[ACTIVE].verbs.accept(&mut second, reply_to, &answering, &step(20)).unwrap();
     // On iWARP the passive side may be established before the active side hears of it.
-    while describe(&pair.signal(ACTIVE)) != "handshake 20" {}
-    pair.ends[ACTIVE].verbs.confirm(&mut first, &confirming, &step(30)).unwrap();
+    while describe(&pair.event(ACTIVE)) != "handshake 20" {}
+    pair.ends[ACTIVE].verbs.establish(&mut first, &confirming, &step(30)).unwrap();
 
     let target = pair.ends[ACTIVE].buffers(1, 64, Access::Remote);
     pair.complete(&first, Operation::Write(target[0].remote()), Data::Inline(b"self"));
     eventually("the write", || (contents(&target[0], 4) == b"self").then_some(()));
 }
 
-pub fn a_refusal_carries_its_reply(options: Options) {
+pub fn a_rejection_carries_its_reply(options: Options) {
     let mut pair = Pair::open(&options);
-    let _refused = pair.dial(&pair.ends[PASSIVE].port());
-    let caller = pair.expect_step(PASSIVE, step(10)).unwrap();
-    pair.ends[PASSIVE].verbs.refuse(caller, &step(40));
+    let _refused = pair.request_connection(&pair.ends[PASSIVE].port());
+    let reply_to = pair.expect_step(PASSIVE, step(10)).unwrap();
+    pair.ends[PASSIVE].verbs.reject(reply_to, &step(40));
     pair.expect_step(ACTIVE, step(40));
     let second_try = pair.connect(OWN);
     pair.greet(&second_try);
 }
 
-pub fn a_dropped_caller_breaks_the_dial(options: Options) {
+pub fn a_request_that_is_dropped_breaks(options: Options) {
     let mut pair = Pair::open(&options);
-    let _dialing = pair.dial(&pair.ends[PASSIVE].port());
+    let _requester = pair.request_connection(&pair.ends[PASSIVE].port());
     drop(pair.expect_step(PASSIVE, step(10)));
-    let signal = describe(&pair.signal(ACTIVE));
-    assert!(signal.starts_with("broken 1: RDMA_CM_EVENT_"), "{signal}");
+    let event = describe(&pair.event(ACTIVE));
+    assert!(event.starts_with("broken 1: RDMA_CM_EVENT_"), "{event}");
 }
 
-pub fn a_dial_that_nobody_listens_for_breaks(options: Options) {
+pub fn a_request_that_nobody_listens_for_breaks(options: Options) {
     let mut pair = Pair::open(&options);
     let closed = End::open(&options).port();
-    let _dialing = pair.dial(&closed);
-    let signal = describe(&pair.signal(ACTIVE));
+    let _requester = pair.request_connection(&closed);
+    let event = describe(&pair.event(ACTIVE));
     let causes =
         ["broken 1: RDMA_CM_EVENT_REJECTED", "broken 1: rdma_connect failed: Connection refused"];
-    assert!(causes.iter().any(|cause| signal.starts_with(cause)), "{signal}");
+    assert!(causes.iter().any(|cause| event.starts_with(cause)), "{event}");
 }
 
-pub fn halting_flushes_receives_and_tells_the_peer(options: Options) {
-    let ways = [Verbs::halt, Verbs::abort];
-    for (halting, halt) in [ACTIVE, PASSIVE].into_iter().flat_map(|end| ways.map(|way| (end, way)))
+pub fn disconnecting_flushes_receives_and_tells_the_peer(options: Options) {
+    let ways = [Verbs::disconnect, Verbs::abort];
+    for (leaving, leave) in [ACTIVE, PASSIVE].into_iter().flat_map(|end| ways.map(|way| (end, way)))
     {
         let mut pair = Pair::open(&options);
         let mut queue_pairs = pair.connect(OWN);
         pair.greet(&queue_pairs);
-        let end = &mut pair.ends[halting];
+        let end = &mut pair.ends[leaving];
         let buffers = end.buffers(3, 64, Access::Local);
-        end.receive_into(Receiver::Own(&queue_pairs[halting]), &buffers);
-        halt(&mut end.verbs, &mut queue_pairs[halting], &step(50));
+        end.receive_into(&queue_pairs[leaving].data, &buffers);
+        leave(&mut end.verbs, &mut queue_pairs[leaving], &step(50));
         for id in 0..3 {
-            let completion = pair.completion(halting);
+            let completion = pair.completion(leaving);
             assert_eq!((completion.id, completion.result), (id, Err(Status::Flushed)));
         }
-        let other = 1 - halting;
+        let other = 1 - leaving;
         pair.expect_notice(other, step(50), &format!("disconnected {}", other + 1));
     }
 }
 
 /// The loser of a simultaneous connect does this, while the winner may be waiting for it.
-pub fn a_dial_can_be_given_up_before_its_answer(options: Options) {
+pub fn a_request_can_be_given_up_before_its_answer(options: Options) {
     let mut pair = Pair::open(&options);
-    for halts_first in [false, true] {
-        let mut abandoned = pair.dial(&pair.ends[PASSIVE].port());
-        let caller = pair.expect_step(PASSIVE, step(10)).unwrap();
+    for disconnects_first in [false, true] {
+        let mut abandoned = pair.request_connection(&pair.ends[PASSIVE].port());
+        let reply_to = pair.expect_step(PASSIVE, step(10)).unwrap();
         let began = Instant::now();
-        if halts_first {
-            pair.ends[ACTIVE].verbs.halt(&mut abandoned, &step(50));
+        if disconnects_first {
+            pair.ends[ACTIVE].verbs.disconnect(&mut abandoned, &step(50));
         }
         drop(abandoned);
         // Waiting for the answer would last until the kernel gives up, after 10 s.
         assert!(began.elapsed() < Duration::from_secs(5), "giving up blocked");
-        drop(caller);
-        if halts_first && pair.ends[ACTIVE].port().method == crate::Method::Udcm {
+        drop(reply_to);
+        if disconnects_first && pair.ends[ACTIVE].port().method == crate::Method::Udcm {
             pair.expect_step(PASSIVE, step(50));
         }
     }
@@ -96,44 +97,49 @@ pub fn a_dial_can_be_given_up_before_its_answer(options: Options) {
     pair.greet(&later);
 }
 
-pub fn hundreds_of_dials_at_once_all_connect(options: Options) {
-    const DIALS: u8 = 200;
+pub fn hundreds_of_requests_at_once_all_connect(options: Options) {
+    const REQUESTS: u8 = 200;
     let mut pair = Pair::open(&options);
-    let (to, none) =
-        (pair.ends[PASSIVE].port(), || Receives::Own { depth: 0, channel: Channel::Main });
-    let mut queue_pairs = pair
-        .ends
-        .each_mut()
-        .map(|end| (0..DIALS).map(|tag| end.queue_pair(tag.into(), none())).collect::<Vec<_>>());
+    let (to, none) = (pair.ends[PASSIVE].port(), || Receives::Own { depth: 0, cq: CqKind::Main });
+    let mut queue_pairs = pair.ends.each_mut().map(|end| {
+        (0..REQUESTS).map(|context| end.queue_pair(context.into(), none())).collect::<Vec<_>>()
+    });
     let [actives, passives] = &mut queue_pairs;
-    for (tag, active) in (0..).zip(actives.iter_mut()) {
-        pair.ends[ACTIVE].verbs.dial(active, &to, &step(tag)).unwrap();
+    for (context, active) in (0..).zip(actives.iter_mut()) {
+        pair.ends[ACTIVE].verbs.connect(active, &to, &step(context)).unwrap();
     }
-    let (mut answered, mut confirmed) = ([false; DIALS as usize], [false; DIALS as usize]);
+    let (mut answered, mut confirmed) = ([false; REQUESTS as usize], [false; REQUESTS as usize]);
     let mut repeated = Instant::now();
     eventually("every connection", || {
         pair.collect();
-        while let Some(signal) = pair.ends[PASSIVE].signals.pop_front() {
-            let Signal::Handshake { caller, bytes, .. } = signal else { continue };
-            let tag = usize::from(bytes[0]);
-            if tag < answered.len() && !std::mem::replace(&mut answered[tag], true) {
-                let terms = pair.terms(PASSIVE, &actives[tag]);
+        while let Some(event) = pair.ends[PASSIVE].events.pop_front() {
+            let AsyncEvent::Handshake { reply_to, data: bytes, .. } = event else { continue };
+            let context = usize::from(bytes[0]);
+            if context < answered.len() && !std::mem::replace(&mut answered[context], true) {
+                let attributes = pair.attributes(PASSIVE, &actives[context]);
                 let verbs = &mut pair.ends[PASSIVE].verbs;
-                verbs.answer(&mut passives[tag], caller.unwrap(), &terms, &bytes).unwrap();
+                verbs
+                    .accept(&mut passives[context], reply_to.unwrap(), &attributes, &bytes)
+                    .unwrap();
             }
         }
-        while let Some(signal) = pair.ends[ACTIVE].signals.pop_front() {
-            let Signal::Handshake { bytes, .. } = signal else { panic!("{}", describe(&signal)) };
-            let tag = usize::from(bytes[0]);
-            if !std::mem::replace(&mut confirmed[tag], true) {
-                let terms = pair.terms(ACTIVE, &passives[tag]);
-                pair.ends[ACTIVE].verbs.confirm(&mut actives[tag], &terms, &step(DIALS)).unwrap();
+        while let Some(event) = pair.ends[ACTIVE].events.pop_front() {
+            let AsyncEvent::Handshake { data: bytes, .. } = event else {
+                panic!("{}", describe(&event))
+            };
+            let context = usize::from(bytes[0]);
+            if !std::mem::replace(&mut confirmed[context], true) {
+                let attributes = pair.attributes(ACTIVE, &passives[context]);
+                pair.ends[ACTIVE]
+                    .verbs
+                    .establish(&mut actives[context], &attributes, &step(REQUESTS))
+                    .unwrap();
             }
         }
         if repeated.elapsed() > Duration::from_secs(1) {
-            for tag in (0..confirmed.len()).filter(|&tag| !confirmed[tag]) {
-                pair.ends[ACTIVE].verbs.repeat(&mut actives[tag]);
-                pair.ends[PASSIVE].verbs.repeat(&mut passives[tag]);
+            for context in (0..confirmed.len()).filter(|&context| !confirmed[context]) {
+                pair.ends[ACTIVE].verbs.resend(&mut actives[context]);
+                pair.ends[PASSIVE].verbs.resend(&mut passives[context]);
             }
             repeated = Instant::now();
         }
@@ -145,15 +151,15 @@ pub fn hundreds_of_dials_at_once_all_connect(options: Options) {
     }
 }
 
-pub fn a_repeated_step_arrives_again(options: Options) {
+pub fn a_resent_step_arrives_again(options: Options) {
     let mut pair = Pair::open(&options);
     let [mut active, mut passive] = pair.connect(OWN);
-    // More than the endpoint has buffers, so they must be going round.
+    // More than the datagram queue pair has buffers, so they must be going round.
     for _ in 0..150 {
-        pair.ends[PASSIVE].verbs.repeat(&mut passive);
+        pair.ends[PASSIVE].verbs.resend(&mut passive);
         pair.expect_step(ACTIVE, step(20));
     }
-    pair.ends[ACTIVE].verbs.repeat(&mut active);
+    pair.ends[ACTIVE].verbs.resend(&mut active);
     pair.expect_step(PASSIVE, step(30));
 }
 

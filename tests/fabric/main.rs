@@ -12,7 +12,7 @@ use std::env;
 use std::sync::LazyLock;
 
 use bed::{Adapter, Bed, Command, Driver, Guests, Host};
-use mca_btl_verbs::protocol::card::Method;
+use mca_btl_verbs::protocol::wire::modex::Method;
 use mca_btl_verbs::verbs::{Filter, Options};
 
 /// Set for the run on the bed.
@@ -65,16 +65,16 @@ macro_rules! suite {
         mod $name {
             use super::*;
             cases! { $bed, $options;
-                connections::a_port_can_dial_itself,
-                connections::a_refusal_carries_its_reply,
-                connections::halting_flushes_receives_and_tells_the_peer,
-                connections::a_dial_can_be_given_up_before_its_answer,
-                connections::hundreds_of_dials_at_once_all_connect,
+                connections::a_port_can_connect_to_itself,
+                connections::a_rejection_carries_its_reply,
+                connections::disconnecting_flushes_receives_and_tells_the_peer,
+                connections::a_request_can_be_given_up_before_its_answer,
+                connections::hundreds_of_requests_at_once_all_connect,
                 connections::closing_in_any_order_leaks_nothing,
                 transfers::sends_of_every_form_arrive_in_order,
                 transfers::writes_and_reads_move_registered_memory,
                 transfers::a_wrong_key_fails_the_request,
-                transfers::the_service_channel_wakes_the_waiter_each_time,
+                transfers::the_service_queue_wakes_the_waiter_each_time,
                 transfers::software_atomics_end_with_their_registration,
                 $($more)*
             }
@@ -100,8 +100,8 @@ macro_rules! ipv6_suite {
         mod $name {
             use super::*;
             cases! { $bed, by($method, "fd00:18::/64");
-                connections::a_port_can_dial_itself,
-                connections::a_refusal_carries_its_reply,
+                connections::a_port_can_connect_to_itself,
+                connections::a_rejection_carries_its_reply,
                 transfers::writes_and_reads_move_registered_memory,
             }
         }
@@ -109,8 +109,8 @@ macro_rules! ipv6_suite {
 }
 
 full_suite! { roce_rdmacm, ROCE, by(Method::Rdmacm, "198.18.0.0/24");
-    connections::a_dropped_caller_breaks_the_dial,
-    connections::a_dial_that_nobody_listens_for_breaks,
+    connections::a_request_that_is_dropped_breaks,
+    connections::a_request_that_nobody_listens_for_breaks,
     ports::two_devices_are_two_rails,
     ports::filters_say_what_they_removed,
     ports::a_device_is_open_once,
@@ -121,7 +121,7 @@ full_suite! { roce_rdmacm, ROCE, by(Method::Rdmacm, "198.18.0.0/24");
     ports::an_overrun_completion_queue_loses_its_rail_once,
 }
 full_suite! { roce_udcm, ROCE, by(Method::Udcm, "198.18.0.0/24");
-    connections::a_repeated_step_arrives_again,
+    connections::a_resent_step_arrives_again,
     ports::handshakes_resume_after_the_link_was_down,
     ports::two_devices_are_two_rails,
     ports::too_little_locked_memory_is_named(|command: Command| command.as_user(4096)),
@@ -129,11 +129,11 @@ full_suite! { roce_udcm, ROCE, by(Method::Udcm, "198.18.0.0/24");
 ipv6_suite! { roce_rdmacm_ipv6, ROCE, Method::Rdmacm }
 ipv6_suite! { roce_udcm_ipv6, ROCE, Method::Udcm }
 full_suite! { infiniband, INFINIBAND, Options::default();
-    connections::a_repeated_step_arrives_again,
+    connections::a_resent_step_arrives_again,
 }
 suite! { iwarp, IWARP, by(Method::Rdmacm, "198.18.0.0/24");
-    connections::a_dropped_caller_breaks_the_dial,
-    connections::a_dial_that_nobody_listens_for_breaks,
+    connections::a_request_that_is_dropped_breaks,
+    connections::a_request_that_nobody_listens_for_breaks,
     ports::two_devices_are_two_rails,
     ports::a_device_is_open_once,
     ports::iwarp_offers_no_shared_queue,
@@ -143,7 +143,7 @@ ipv6_suite! { iwarp_ipv6, IWARP, Method::Rdmacm }
 mod cxgb4 {
     use super::*;
     cases! { CXGB4, Options::default();
-        parking::halting_a_queue_pair_loses_no_others_completion,
+        parking::disconnecting_a_queue_pair_loses_no_others_completion,
         parking::only_unconnected_queue_pairs_are_parked_and_only_so_many,
     }
 }

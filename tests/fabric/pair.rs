@@ -1,22 +1,24 @@
 //! Two fabrics in one process, and the steps that connect them.
 
 use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mca_btl_verbs::protocol::card::{Method, Port};
 use mca_btl_verbs::protocol::fabric::*;
-use mca_btl_verbs::verbs::{self, Caller, Options, QueuePair, Verbs};
+use mca_btl_verbs::protocol::wire::Bytes;
+use mca_btl_verbs::protocol::wire::modex::{Method, Port};
+use mca_btl_verbs::verbs::{self, Connection, Options, ReplyTo, Verbs};
 
 pub const PATIENCE: Duration = Duration::from_secs(20);
 pub const DEPTH: usize = 64;
-pub const OWN: Receives<Verbs> = Receives::Own { depth: DEPTH, channel: Channel::Main };
+pub const OWN: Receives<Verbs> = Receives::Own { depth: DEPTH, cq: CqKind::Main };
 
 pub const ACTIVE: usize = 0;
 pub const PASSIVE: usize = 1;
 
 /// A handshake step in which every byte matters.
-pub fn step(first: u8) -> HandshakeBytes {
+pub fn step(first: u8) -> PrivateData {
     std::array::from_fn(|index| first.wrapping_add(index as u8))
 }
 
@@ -31,15 +33,35 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-pub fn describe(signal: &Signal<Verbs>) -> String {
-    match signal {
-        Signal::Handshake { bytes, .. } => format!("handshake {}", bytes[0]),
-        Signal::Established { tag } => format!("established {tag}"),
-        Signal::Disconnected { tag } => format!("disconnected {tag}"),
-        Signal::Broken { tag, fault } => format!("broken {tag}: {fault}"),
-        Signal::Drained { tag } => format!("drained {tag}"),
-        Signal::Service { rail } => format!("service {rail}"),
-        Signal::RailLost { rail, fault } => format!("lost {rail}: {fault}"),
+pub fn describe(event: &AsyncEvent<Verbs>) -> String {
+    match event {
+        AsyncEvent::Handshake { data: bytes, .. } => format!("handshake {}", bytes[0]),
+        AsyncEvent::Established { context } => format!("established {context}"),
+        AsyncEvent::Disconnected { context } => format!("disconnected {context}"),
+        AsyncEvent::Broken { context, fault } => format!("broken {context}: {fault}"),
+        AsyncEvent::LastWqeReached { context } => format!("last WQE of {context}"),
+        AsyncEvent::Service { rail } => format!("service {rail}"),
+        AsyncEvent::RailLost { rail, fault } => format!("lost {rail}: {fault}"),
+    }
+}
+
+/// Both handles on a queue pair. It stands for the connection.
+pub struct Qp {
+    pub data: verbs::QueuePair,
+    connection: Connection,
+}
+
+impl Deref for Qp {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl DerefMut for Qp {
+    fn deref_mut(&mut self) -> &mut Connection {
+        &mut self.connection
     }
 }
 
@@ -47,19 +69,25 @@ pub struct End {
     pub verbs: Verbs,
     /// The rail that every step uses.
     pub rail: usize,
-    pub signals: VecDeque<Signal<Verbs>>,
+    pub events: VecDeque<AsyncEvent<Verbs>>,
     completions: VecDeque<Completion>,
+    /// By rail and kind.
+    cqs: Vec<[verbs::Cq; 2]>,
 }
 
 impl End {
     pub fn open(options: &Options) -> Self {
         let (verbs, survey) = Verbs::open(options);
         let mut verbs = verbs.unwrap_or_else(|| panic!("no usable port: {survey:?}"));
-        for rail in 0..verbs.rails().len() {
-            verbs.open_channel(rail, Channel::Main, 1024).unwrap();
-            verbs.open_channel(rail, Channel::Service, DEPTH).unwrap();
-        }
-        Self { verbs, rail: 0, signals: VecDeque::new(), completions: VecDeque::new() }
+        let sizes = [(CqKind::Main, 1024), (CqKind::Service, DEPTH)];
+        let cqs = (0..verbs.rails().len())
+            .map(|rail| sizes.map(|(kind, entries)| verbs.create_cq(rail, kind, entries).unwrap()))
+            .collect();
+        Self { verbs, rail: 0, events: VecDeque::new(), completions: VecDeque::new(), cqs }
+    }
+
+    pub fn cq(&mut self, kind: CqKind) -> &mut verbs::Cq {
+        &mut self.cqs[self.rail][kind as usize]
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -70,35 +98,40 @@ impl End {
         self.capabilities().port
     }
 
-    pub fn queue_pair(&mut self, tag: u32, receives: Receives<Verbs>) -> QueuePair {
+    pub fn queue_pair(&mut self, context: u64, receives: Receives<Verbs>) -> Qp {
         let inline_bytes = self.capabilities().max_inline_bytes;
-        let spec =
-            QueuePairSpec { rail: self.rail, tag, send_depth: DEPTH, inline_bytes, receives };
-        self.verbs.create_queue_pair(spec).unwrap_or_else(|error| panic!("tag {tag}: {error}"))
+        let spec = QpSpec { rail: self.rail, context, send_depth: DEPTH, inline_bytes, receives };
+        let (data, connection) =
+            self.verbs.create_qp(spec).unwrap_or_else(|error| panic!("{context}: {error}"));
+        Qp { data, connection }
     }
 
     pub fn buffers(&mut self, count: usize, bytes: usize, access: Access) -> Vec<verbs::Buffer> {
         self.verbs.allocate(self.rail, count, bytes, access).unwrap()
     }
 
-    pub fn receive_into(&mut self, target: Receiver<Verbs>, buffers: &[verbs::Buffer]) {
-        self.verbs.post_receives(target, 0, (0..).zip(buffers)).unwrap();
+    pub fn receive_into(
+        &mut self,
+        target: &impl ReceiveQueue<verbs::Buffer>,
+        buffers: &[verbs::Buffer],
+    ) {
+        target.post_receives(0, (0..).zip(buffers)).unwrap();
     }
 
-    /// Posts and submits one signaled request.
-    pub fn request(&mut self, queue_pair: &QueuePair, operation: Operation, data: Data<Verbs>) {
-        self.verbs
-            .post(queue_pair, Request { id: u64::MAX, signaled: true, operation, data })
+    /// Posts one signaled request.
+    pub fn request(&mut self, queue_pair: &Qp, operation: Operation, data: Data<Verbs>) {
+        queue_pair
+            .data
+            .post(WorkRequest { id: u64::MAX, signaled: true, operation, data })
             .unwrap();
-        self.verbs.submit(queue_pair).unwrap();
     }
 
     fn collect(&mut self) {
-        while let Some(signal) = self.verbs.next_signal() {
-            self.signals.push_back(signal);
+        while let Some(event) = self.verbs.next_event() {
+            self.events.push_back(event);
         }
-        let count = self.verbs.poll(self.rail, Channel::Main).unwrap();
-        self.completions.extend((0..count).map(|index| self.verbs.completion(index)));
+        let cq = &mut self.cqs[self.rail][CqKind::Main as usize];
+        self.completions.extend((0..cq.poll().unwrap()).map(|index| cq.completion(index)));
     }
 }
 
@@ -115,10 +148,10 @@ impl Pair {
         self.ends.iter_mut().for_each(End::collect);
     }
 
-    pub fn signal(&mut self, end: usize) -> Signal<Verbs> {
-        eventually("a signal", || {
+    pub fn event(&mut self, end: usize) -> AsyncEvent<Verbs> {
+        eventually("an event", || {
             self.collect();
-            self.ends[end].signals.pop_front()
+            self.ends[end].events.pop_front()
         })
     }
 
@@ -129,37 +162,37 @@ impl Pair {
         })
     }
 
-    pub fn expect_step(&mut self, end: usize, wanted: HandshakeBytes) -> Option<Caller> {
-        match self.signal(end) {
-            Signal::Handshake { rail, caller, bytes } => {
+    pub fn expect_step(&mut self, end: usize, wanted: PrivateData) -> Option<ReplyTo> {
+        match self.event(end) {
+            AsyncEvent::Handshake { rail, reply_to, data: bytes } => {
                 assert_eq!((rail, bytes), (self.ends[end].rail, wanted));
-                caller
+                reply_to
             }
             other => panic!("wanted handshake {}, got {}", wanted[0], describe(&other)),
         }
     }
 
     /// What the end of a connection that did not act hears: a step by udcm, an event by rdmacm.
-    pub fn expect_notice(&mut self, end: usize, step: HandshakeBytes, event: &str) {
+    pub fn expect_notice(&mut self, end: usize, step: PrivateData, event: &str) {
         match self.ends[end].port().method {
             Method::Udcm => drop(self.expect_step(end, step)),
-            Method::Rdmacm => assert_eq!(describe(&self.signal(end)), event),
+            Method::Rdmacm => assert_eq!(describe(&self.event(end)), event),
         }
     }
 
-    /// Starts to connect a new queue pair with tag 1.
-    pub fn dial(&mut self, to: &Port) -> QueuePair {
+    /// Starts to connect a new queue pair with context 1.
+    pub fn request_connection(&mut self, to: &Port) -> Qp {
         let active = &mut self.ends[ACTIVE];
         let mut queue_pair = active.queue_pair(1, OWN);
-        active.verbs.dial(&mut queue_pair, to, &step(10)).unwrap();
+        active.verbs.connect(&mut queue_pair, to, &step(10)).unwrap();
         queue_pair
     }
 
-    pub fn terms(&self, end: usize, remote: &QueuePair) -> Terms {
+    pub fn attributes(&self, end: usize, remote: &Qp) -> QpAttributes {
         let psns = [0xff_fffe, 0x12_3456];
         let mtu_bytes = self.ends.iter().map(|end| end.port().mtu_bytes.get()).min().unwrap();
-        Terms {
-            remote_number: self.ends[end].verbs.number(remote),
+        QpAttributes {
+            remote_number: remote.data.number(),
             local_psn: psns[end],
             remote_psn: psns[1 - end],
             mtu_bytes: mtu_bytes.into(),
@@ -167,31 +200,31 @@ impl Pair {
         }
     }
 
-    /// Connects tag 1 at the active end to tag 2 at the passive one.
-    pub fn connect(&mut self, receives: Receives<Verbs>) -> [QueuePair; 2] {
-        let mut active = self.dial(&self.ends[PASSIVE].port());
-        let caller = self.expect_step(PASSIVE, step(10)).expect("a request has a caller");
+    /// Connects context 1 at the active end to context 2 at the passive one.
+    pub fn connect(&mut self, receives: Receives<Verbs>) -> [Qp; 2] {
+        let mut active = self.request_connection(&self.ends[PASSIVE].port());
+        let reply_to = self.expect_step(PASSIVE, step(10)).expect("a request can be answered");
         let mut passive = self.ends[PASSIVE].queue_pair(2, receives);
-        let terms = self.terms(PASSIVE, &active);
-        self.ends[PASSIVE].verbs.answer(&mut passive, caller, &terms, &step(20)).unwrap();
+        let attributes = self.attributes(PASSIVE, &active);
+        self.ends[PASSIVE].verbs.accept(&mut passive, reply_to, &attributes, &step(20)).unwrap();
         self.expect_step(ACTIVE, step(20));
-        let terms = self.terms(ACTIVE, &passive);
-        self.ends[ACTIVE].verbs.confirm(&mut active, &terms, &step(30)).unwrap();
+        let attributes = self.attributes(ACTIVE, &passive);
+        self.ends[ACTIVE].verbs.establish(&mut active, &attributes, &step(30)).unwrap();
         self.expect_notice(PASSIVE, step(30), "established 2");
         [active, passive]
     }
 
     /// Makes one request at the active end, and waits for it to succeed.
-    pub fn complete(&mut self, queue_pair: &QueuePair, operation: Operation, data: Data<Verbs>) {
+    pub fn complete(&mut self, queue_pair: &Qp, operation: Operation, data: Data<Verbs>) {
         self.ends[ACTIVE].request(queue_pair, operation, data);
         let completion = self.completion(ACTIVE);
         assert_eq!((completion.id, completion.result.err()), (u64::MAX, None), "{operation:?}");
     }
 
     /// Proves a connection with one message.
-    pub fn greet(&mut self, [active, passive]: &[QueuePair; 2]) {
+    pub fn greet(&mut self, [active, passive]: &[Qp; 2]) {
         let buffers = self.ends[PASSIVE].buffers(1, 64, Access::Local);
-        self.ends[PASSIVE].receive_into(Receiver::Own(passive), &buffers);
+        self.ends[PASSIVE].receive_into(&passive.data, &buffers);
         self.complete(active, Operation::Send, Data::Inline(b"hello"));
         assert_eq!(self.completion(PASSIVE).result, Ok(5));
         assert_eq!(contents(&buffers[0], 5), b"hello");

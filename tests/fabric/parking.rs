@@ -9,38 +9,36 @@ use crate::pair::*;
 
 const MESSAGES: usize = 5;
 
-/// The messages that are reported, of those that were waiting when their receiver halted another
+/// The messages that are reported, of those that were waiting when their receiver disconnected another
 /// queue pair.
-fn messages_that_outlast_a_halt(options: &Options, is_connected: bool) -> usize {
+fn messages_that_outlast_a_disconnect(options: &Options, is_connected: bool) -> usize {
     let mut pair = Pair::open(options);
     let [active, passive] = pair.connect(OWN);
     let connection = is_connected.then(|| pair.connect(OWN));
     let [sender, receiver] = &mut pair.ends;
     let inbox = receiver.buffers(MESSAGES + 1, 64, Access::Local);
-    receiver.receive_into(Receiver::Own(&passive), &inbox[1..]);
+    receiver.receive_into(&passive.data, &inbox[1..]);
     let [_its_peer, mut loser] = connection.unwrap_or_else(|| {
-        let mut dialing = receiver.queue_pair(3, OWN);
-        receiver.verbs.dial(&mut dialing, &sender.port(), &step(10)).unwrap();
-        [sender.queue_pair(4, OWN), dialing]
+        let mut requester = receiver.queue_pair(3, OWN);
+        receiver.verbs.connect(&mut requester, &sender.port(), &step(10)).unwrap();
+        [sender.queue_pair(4, OWN), requester]
     });
-    receiver.receive_into(Receiver::Own(&loser), &inbox[..1]);
+    receiver.receive_into(&loser.data, &inbox[..is_connected.into()]);
     for _ in 0..MESSAGES {
         sender.request(&active, Operation::Send, Data::Inline(b"waits"));
-        eventually("the send", || {
-            (sender.verbs.poll(0, Channel::Main).unwrap() == 1).then_some(())
-        });
+        eventually("the send", || (sender.cq(CqKind::Main).poll().unwrap() == 1).then_some(()));
     }
-    receiver.verbs.halt(&mut loser, &step(50));
+    receiver.verbs.disconnect(&mut loser, &step(50));
     drop(loser);
-    let count = receiver.verbs.poll(0, Channel::Main).unwrap();
-    (0..count).filter(|&index| receiver.verbs.completion(index).result == Ok(5)).count()
+    let count = receiver.cq(CqKind::Main).poll().unwrap();
+    (0..count).filter(|&index| receiver.cq(CqKind::Main).completion(index).result == Ok(5)).count()
 }
 
-pub fn halting_a_queue_pair_loses_no_others_completion(options: Options) {
+pub fn disconnecting_a_queue_pair_loses_no_others_completion(options: Options) {
     let trusting = Options { lifted_quirks: vec!["flush"], ..options.clone() };
     for is_connected in [false, true] {
-        assert_eq!(messages_that_outlast_a_halt(&options, is_connected), MESSAGES);
-        assert_eq!(messages_that_outlast_a_halt(&trusting, is_connected), 1);
+        assert_eq!(messages_that_outlast_a_disconnect(&options, is_connected), MESSAGES);
+        assert_eq!(messages_that_outlast_a_disconnect(&trusting, is_connected), 1);
     }
 }
 

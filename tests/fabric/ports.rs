@@ -4,9 +4,9 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, mem, ptr};
 
-use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::fabric::*;
 use mca_btl_verbs::protocol::fault::Status;
+use mca_btl_verbs::protocol::wire::modex::Link;
 use mca_btl_verbs::verbs::{Filter, Options, Rights, Unusable, Verbs, survey};
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
@@ -47,7 +47,7 @@ pub fn two_devices_are_two_rails(options: Options) {
         let mut queue_pairs = pair.connect(OWN);
         pair.complete(&queue_pairs[ACTIVE], Operation::Read(source.remote(rail)), copy.all());
         assert_eq!(copy.words(), [77]);
-        pair.ends[ACTIVE].verbs.halt(&mut queue_pairs[ACTIVE], &step(50));
+        pair.ends[ACTIVE].verbs.disconnect(&mut queue_pairs[ACTIVE], &step(50));
         pair.expect_notice(PASSIVE, step(50), "disconnected 2");
     }
 }
@@ -110,7 +110,7 @@ pub fn a_removed_device_ends_its_connections(options: Options) {
     let mut pair = Pair::open(&options);
     let [_active, passive] = pair.connect(OWN);
     let inbox = pair.ends[PASSIVE].buffers(1, 64, Access::Local);
-    pair.ends[PASSIVE].receive_into(Receiver::Own(&passive), &inbox);
+    pair.ends[PASSIVE].receive_into(&passive.data, &inbox);
     // Soft-RoCE makes the deletion wait until this process has ended.
     shell("ip link delete doomed >/dev/null 2>&1 &");
     assert_eq!(pair.completion(PASSIVE).result, Err(Status::Flushed));
@@ -123,18 +123,18 @@ pub fn a_removed_device_ends_its_connections(options: Options) {
 
 pub fn an_overrun_completion_queue_loses_its_rail_once(options: Options) {
     let mut pair = Pair::open(&options);
-    pair.ends[PASSIVE].verbs.open_channel(0, Channel::Service, 1).unwrap();
-    let [active, passive] = pair.connect(Receives::Own { depth: 8, channel: Channel::Service });
+    let _small = pair.ends[PASSIVE].verbs.create_cq(0, CqKind::Service, 1).unwrap();
+    let [active, passive] = pair.connect(Receives::Own { depth: 8, cq: CqKind::Service });
     let inbox = pair.ends[PASSIVE].buffers(8, 64, Access::Local);
-    pair.ends[PASSIVE].receive_into(Receiver::Own(&passive), &inbox);
+    pair.ends[PASSIVE].receive_into(&passive.data, &inbox);
     for _ in &inbox {
         pair.ends[ACTIVE].request(&active, Operation::Send, Data::Inline(b"x"));
     }
     let waiter = pair.ends[PASSIVE].verbs.waiter();
     let losses = eventually("a loss, and then quiet", || {
         pair.collect();
-        let signals = pair.ends[PASSIVE].signals.iter().map(describe);
-        let losses: Vec<_> = signals.filter(|signal| signal.starts_with("lost")).collect();
+        let events = pair.ends[PASSIVE].events.iter().map(describe);
+        let losses: Vec<_> = events.filter(|event| event.starts_with("lost")).collect();
         (!losses.is_empty() && !waiter.wait(Some(Duration::from_millis(200)))).then_some(losses)
     });
     assert_eq!(losses, ["lost 0: the local device is gone or has failed (CQ error)"]);
@@ -181,7 +181,7 @@ pub fn another_librarys_events_are_not_taken_for_ours(options: Options) {
         assert_eq!(ibv_modify_qp(queue_pair, &mut change, Mask::IBV_QP_STATE.0 as i32), 0);
     }
     assert!(end.verbs.waiter().wait(Some(PATIENCE)), "the event did not reach our context");
-    assert_eq!(end.verbs.next_signal().as_ref().map(describe), None);
+    assert_eq!(end.verbs.next_event().as_ref().map(describe), None);
 }
 
 /// Soft-RoCE allows 80 bytes for headers, and so offers 4096 here. rdma_cm allows 96.

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use mca_btl_verbs::protocol::card::Link;
-use mca_btl_verbs::protocol::fabric::*;
+use mca_btl_verbs::protocol::fabric::{Memory as _, *};
 use mca_btl_verbs::protocol::fault::Status;
+use mca_btl_verbs::protocol::wire::Bytes;
+use mca_btl_verbs::protocol::wire::modex::Link;
 use mca_btl_verbs::verbs::{Memory, Options, Registration, Rights};
 
 use crate::pair::*;
@@ -57,7 +58,7 @@ impl Window {
 }
 
 pub fn sends_of_every_form_arrive_in_order(options: Options) {
-    // More than one list holds, of sends and of receives.
+    // More receives than one list holds.
     const COUNT: usize = 60;
     const OFFSET: usize = 6;
     static TEXT: [u8; 9000] = [7; 9000];
@@ -65,9 +66,9 @@ pub fn sends_of_every_form_arrive_in_order(options: Options) {
     let [active, passive] = pair.connect(OWN);
     let [sender, receiver] = &mut pair.ends;
     let inbox = receiver.buffers(COUNT, 9024, Access::Local);
-    receiver.verbs.post_receives(Receiver::Own(&passive), OFFSET, (0..).zip(&inbox)).unwrap();
+    passive.data.post_receives(OFFSET, (0..).zip(&inbox)).unwrap();
     let mut source = sender.buffers(1, 9024, Access::Local).remove(0);
-    source.bytes_mut()[..TEXT.len()].copy_from_slice(&TEXT);
+    source.write(0, &TEXT);
     let constant = Window::read_only(sender, &TEXT);
     let inline_bytes = sender.capabilities().max_inline_bytes;
     assert!((64..=options.max_inline_bytes).contains(&inline_bytes), "{inline_bytes}");
@@ -81,10 +82,10 @@ pub fn sends_of_every_form_arrive_in_order(options: Options) {
             9000 => Data::Buffer(&source, 0..bytes),
             _ => Data::Memory { memory: &constant.memory, range: 0..bytes, inline: bytes < 64 },
         };
-        let request = Request { id: id as u64, signaled, operation: Operation::Send, data };
-        sender.verbs.post(&active, request).unwrap();
+        let request = WorkRequest { id: id as u64, signaled, operation: Operation::Send, data };
+        active.data.post(request).unwrap();
     }
-    let number = receiver.verbs.number(&passive);
+    let number = passive.data.number();
     for (id, &bytes) in lengths.iter().enumerate() {
         let found = pair.completion(PASSIVE);
         assert_eq!(
@@ -133,38 +134,44 @@ pub fn a_wrong_key_fails_the_request(options: Options) {
     assert!(status == Status::RemoteAccess || pair.ends[ACTIVE].port().link == Link::Iwarp);
 }
 
-pub fn the_service_channel_wakes_the_waiter_each_time(options: Options) {
+pub fn the_service_queue_wakes_the_waiter_each_time(options: Options) {
     let mut pair = Pair::open(&options);
-    let [active, passive] = pair.connect(Receives::Own { depth: 3, channel: Channel::Service });
+    let [active, passive] = pair.connect(Receives::Own { depth: 3, cq: CqKind::Service });
     let [sender, server] = &mut pair.ends;
     let inbox = server.buffers(3, 64, Access::Local);
-    server.receive_into(Receiver::Own(&passive), &inbox);
+    server.receive_into(&passive.data, &inbox);
     let waiter = server.verbs.waiter();
     for id in 0..3 {
         assert!(!waiter.wait(Some(Duration::from_millis(5))));
         sender.request(&active, Operation::Send, Data::Inline(b"serve"));
         assert!(waiter.wait(Some(PATIENCE)));
-        assert_eq!(describe(&server.verbs.next_signal().unwrap()), "service 0");
-        assert_eq!(server.verbs.poll(0, Channel::Service), Ok(1));
-        assert_eq!((server.verbs.completion(0).id, server.verbs.completion(0).result), (id, Ok(5)));
-        assert!(server.verbs.next_signal().is_none());
+        assert_eq!(describe(&server.verbs.next_event().unwrap()), "service 0");
+        assert_eq!(server.cq(CqKind::Service).poll(), Some(1));
+        assert_eq!(
+            (
+                server.cq(CqKind::Service).completion(0).id,
+                server.cq(CqKind::Service).completion(0).result
+            ),
+            (id, Ok(5))
+        );
+        assert!(server.verbs.next_event().is_none());
     }
-    server.verbs.wake_helper();
+    server.verbs.host().wake_helper();
     assert!(!waiter.wait(None));
 }
 
 pub fn software_atomics_end_with_their_registration(options: Options) {
-    let mut end = End::open(&options);
+    let end = End::open(&options);
     let counter = Window::new(&end, vec![0, 40], Rights { remote_atomic: true, ..NO_RIGHTS });
     let result = Window::new(&end, vec![0], Rights { remote_write: true, ..NO_RIGHTS });
     let (word, add) = (counter.remote(0).plus(8), Atomic::FetchAdd(2));
-    assert_eq!(end.verbs.apply_atomic(0, word, add), Some(40));
-    assert_eq!(end.verbs.apply_atomic(0, word.plus(8), add), None);
-    assert_eq!(end.verbs.apply_atomic(0, result.remote(0), add), None);
-    end.verbs.store_result(&result.memory, 40);
+    assert_eq!(end.verbs.host().apply_atomic(0, word, add), Some(40));
+    assert_eq!(end.verbs.host().apply_atomic(0, word.plus(8), add), None);
+    assert_eq!(end.verbs.host().apply_atomic(0, result.remote(0), add), None);
+    result.memory.store(40);
     assert_eq!((counter.words(), result.words()), (vec![0, 42], vec![40]));
     drop(counter);
-    assert_eq!(end.verbs.apply_atomic(0, word, add), None);
+    assert_eq!(end.verbs.host().apply_atomic(0, word, add), None);
 }
 
 pub fn device_atomics_return_the_old_value(options: Options) {
@@ -187,20 +194,17 @@ pub fn device_atomics_return_the_old_value(options: Options) {
 pub fn a_shared_queue_makes_senders_wait_and_drains(options: Options) {
     let mut pair = Pair::open(&options);
     assert!(pair.ends[PASSIVE].capabilities().max_shared_depth >= DEPTH);
-    let shared = pair.ends[PASSIVE].verbs.create_shared_queue(0, DEPTH).unwrap();
+    let shared = pair.ends[PASSIVE].verbs.create_srq(0, DEPTH).unwrap();
     let [active, mut passive] = pair.connect(Receives::Shared(&shared));
     pair.ends[ACTIVE].request(&active, Operation::Send, Data::Inline(b"early"));
     // Far longer than any finite number of retries would last.
     std::thread::sleep(Duration::from_millis(300));
     let inbox = pair.ends[PASSIVE].buffers(2, 64, Access::Local);
-    pair.ends[PASSIVE].receive_into(Receiver::Shared(&shared), &inbox);
+    pair.ends[PASSIVE].receive_into(&shared, &inbox);
     let found = pair.completion(PASSIVE);
-    assert_eq!(
-        (found.queue_pair, found.result),
-        (pair.ends[PASSIVE].verbs.number(&passive), Ok(5))
-    );
+    assert_eq!((found.queue_pair, found.result), (passive.data.number(), Ok(5)));
     assert!(pair.completion(ACTIVE).result.is_ok());
 
-    pair.ends[PASSIVE].verbs.halt(&mut passive, &step(50));
-    assert_eq!(describe(&pair.signal(PASSIVE)), "drained 2");
+    pair.ends[PASSIVE].verbs.disconnect(&mut passive, &step(50));
+    assert_eq!(describe(&pair.event(PASSIVE)), "last WQE of 2");
 }

@@ -32,7 +32,7 @@ fn failure(cases: Cases) -> Output {
     output
 }
 
-/// It opens with every pair dialing at once.
+/// It opens with every pair connecting at once.
 fn carries_messages(profile: &str) {
     let line = every_case(On::Adapter);
     let line = line.replace("count=2000 largest=3000000", "count=200 largest=140000");

@@ -1,4 +1,4 @@
-//! Bursts are packed, and nothing is stranded when the sender then leaves MPI.
+//! Bursts are coalesced, and nothing is stranded when the sender then leaves MPI.
 
 use crate::stage::{Cases, On, on_beds};
 
@@ -17,11 +17,11 @@ fn a_burst_arrives_while_its_sender_sleeps(on: On) {
     let bursts = [1, 4, 5, 64, 500]
         .map(|count| format!("count={count} send_burst_then_sleep isend_burst_then_sleep"));
     let report = Cases::new(&format!("counters ping_pong {}", bursts.join(" "))).pass(on);
-    assert!(report.during("isend_burst_then_sleep", 0, "held_messages") > 0);
+    assert!(report.during("send_burst_then_sleep", 0, "held_messages") > 0);
 }
 
-on_beds!(blocking_sends_are_with_the_device_when_queues_are_tiny: adapter soft_roce);
-fn blocking_sends_are_with_the_device_when_queues_are_tiny(on: On) {
+on_beds!(blocking_sends_arrive_when_queues_are_tiny: adapter soft_roce);
+fn blocking_sends_arrive_when_queues_are_tiny(on: On) {
     for queues in ["S,65536,8,4,2", "P,128,4:P,65536,4"] {
         let cases = Cases::new("count=200 send_burst_then_sleep");
         cases.set(&format!("receive_queues={queues} use_eager_rdma=0")).pass(on);

@@ -26,7 +26,8 @@ fn a_lone_message_is_one_inline_request(on: On) {
         assert!(rank.counter("inline_requests") >= count, "{rank:?}");
         assert!(rank.counter("work_requests") <= count + count / 32, "{rank:?}");
         assert!(rank.counter("send_completions") <= count / 32, "{rank:?}");
-        assert_eq!(rank.counter("held_messages"), 0);
+        // The closing barrier can follow the last reply with no poll between them.
+        assert!(rank.counter("held_messages") <= 1, "{rank:?}");
     }
 }
 

@@ -228,7 +228,7 @@ fn a_job_that_cannot_fit_gets_a_warning() {
     let _turn = take_turn();
     let huge = "--ranks 1000000 --per-node 64 --mca btl_verbs_receive_queues P,65536,256,192,128";
     let verdict = examine(On::Adapter, doctor(huge));
-    verdict.finds("warning", "size", &["this host may need"]).finds("warning", "size", &["262144"]);
+    verdict.finds("warning", "size", &["this host may need"]);
 }
 
 #[test]

@@ -18,12 +18,9 @@ fn assert_method(summary: &Summary, method: &str) {
 on_beds!(the_defaults_suit_the_device: adapter unordered_adapter soft_roce);
 fn the_defaults_suit_the_device(on: On) {
     let summary = run_with("", on);
-    assert_used(&summary, "sends inline_requests packs gets");
+    assert_used(&summary, "sends ring_writes ring_arrivals inline_requests packs gets");
     assert_unused(&summary, "registration_failures dropped_handshakes");
     assert_method(&summary, if on == On::SoftRoce { "rdmacm" } else { "udcm" });
-    // Rings are automatic only where the device promises to place bytes in order.
-    let check_rings = if on == On::Adapter { assert_used } else { assert_unused };
-    check_rings(&summary, "ring_writes ring_arrivals");
 }
 
 on_beds!(eager_rdma_can_be_forced: unordered_adapter soft_roce; full two_guests soft_iwarp);

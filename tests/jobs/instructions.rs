@@ -13,10 +13,10 @@ const MAX_RUNS: usize = 3;
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [1305, 1075],
-        Case::Burst => [525, 512],
-        Case::Idle => [133, 191],
-        Case::Put => [1215, 1270],
+        Case::Lone => [470, 410],
+        Case::Burst => [205, 205],
+        Case::Idle => [108, 108],
+        Case::Put => [248, 248],
     }
 }
 

@@ -15,7 +15,7 @@ static void check_growth(int64_t before, size_t most_bytes) {
 
 /* Rank 0 queues `count` eager messages for a rank that takes none of them yet. */
 CASE(queued_sends_take_their_size) {
-    enum { BYTES = 16 * KIB, REQUEST_BYTES = 1536 };
+    enum { BYTES = 12 * KIB, REQUEST_BYTES = 1536 };
     MPI_Request *requests = calloc(job.count, sizeof *requests);
     void *buffer = filled_buffer(BYTES, seed_of(0, 0));
     MPI_Barrier(WORLD);

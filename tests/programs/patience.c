@@ -67,7 +67,7 @@ CASE(asking_rank_is_stopped) { stop_in_first_contact(job.count, 2); }
 CASE(answering_rank_is_stopped) { stop_in_first_contact(0, job.count + 1); }
 CASE(both_ranks_are_stopped) { stop_in_first_contact(job.count, job.count + 2); }
 
-/* More than a receiver's queue and ring hold, in messages too long to be packed. */
+/* More than a receiver's queue and ring hold, in messages too long to be coalesced. */
 enum { LAST_MESSAGES = 600, LAST_BYTES = 4000 };
 
 static void send_without_waiting(MPI_Comm communicator) {

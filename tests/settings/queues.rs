@@ -144,5 +144,5 @@ fn a_small_send_size_lowers_a_defaulted_eager_limit() {
 #[test]
 fn a_pipelined_message_is_longer_than_its_copied_parts() {
     let module = accepted(&["openib_min_rdma_pipeline_size=256k"]).module;
-    assert_eq!(module.min_rdma_pipeline_size, Some(DEFAULT_MESSAGE_BYTES + (1 << 20)));
+    assert_eq!(module.min_rdma_pipeline_size, Some(module.eager_limit + (1 << 20)));
 }

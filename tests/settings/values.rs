@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use mca_btl_verbs::protocol::card::Method;
 use mca_btl_verbs::protocol::config::EagerRdma;
+use mca_btl_verbs::protocol::wire::modex::Method;
 use mca_btl_verbs::settings::{PARAMETERS, Settings, misspellings, why_ignored};
 use mca_btl_verbs::verbs::Filter;
 

@@ -151,7 +151,7 @@ fn two_closing_ranks_do_not_wait_for_each_others_buffers() {
 }
 
 #[test]
-fn a_lost_hang_up_on_an_idle_transfer_lane_is_no_failure() {
+fn a_lost_disconnection_on_an_idle_rma_queue_pair_is_no_failure() {
     let setup = small(Kind::InfiniBand, 2).config(|config| config.software_atomics = true);
     let mut world = World::new(&setup);
     world.plan(1, [Step::Add { to: 0 }]);
@@ -227,7 +227,7 @@ fn twenty_rounds_of_peers_coming_and_going_leak_nothing() {
 }
 
 #[test]
-fn a_peer_that_starts_again_unnoticed_is_reached_with_its_new_card() {
+fn a_peer_that_starts_again_unnoticed_is_reached_with_its_new_modex_entry() {
     for is_added_again in [false, true] {
         let mut world = World::new(&small(Kind::InfiniBand, 2));
         world.plan(0, [Step::Add { to: 1 }]);
@@ -248,15 +248,15 @@ fn a_peer_that_starts_again_unnoticed_is_reached_with_its_new_card() {
 }
 
 #[test]
-fn a_peer_that_starts_again_while_it_is_being_called_is_reached_with_its_new_card() {
+fn a_peer_that_starts_again_while_it_is_being_called_is_reached_with_its_new_modex_entry() {
     for kind in Kind::ALL {
         let mut world = World::new(&small(kind, 2));
-        let old_card = world.ranks[1].card.clone();
+        let old_modex_entry = world.ranks[1].modex_entry.clone();
         restart(&mut world, 1);
-        let new_card = std::mem::replace(&mut world.ranks[1].card, old_card);
+        let new_modex_entry = std::mem::replace(&mut world.ranks[1].modex_entry, old_modex_entry);
         world.act(0, Step::send(1, 8));
         world.run_for(Duration::from_millis(50));
-        world.ranks[1].card = new_card;
+        world.ranks[1].modex_entry = new_modex_entry;
         world.connect(1, 0);
         world.plan(0, [Step::send(1, 2000), Step::Get { to: 1, bytes: 8 }]);
         world.run();
@@ -266,13 +266,13 @@ fn a_peer_that_starts_again_while_it_is_being_called_is_reached_with_its_new_car
 }
 
 #[test]
-fn calling_a_connected_peer_with_its_old_card_ends_in_an_error() {
+fn calling_a_connected_peer_with_its_old_modex_entry_ends_in_an_error() {
     for kind in Kind::ALL {
         let mut world = World::new(&small(kind, 2));
-        let old_card = world.ranks[1].card.clone();
+        let old_modex_entry = world.ranks[1].modex_entry.clone();
         restart(&mut world, 1);
         world.connect(1, 0);
-        world.ranks[1].card = old_card;
+        world.ranks[1].modex_entry = old_modex_entry;
         world.victims.insert(1);
         world.plan(0, [Step::Get { to: 1, bytes: 8 }]);
         world.run();

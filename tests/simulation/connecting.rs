@@ -71,7 +71,7 @@ fn a_storm_of_requests_gets_through_a_small_backlog() {
 }
 
 #[test]
-fn a_rank_dials_only_a_few_peers_at_once() {
+fn a_rank_connects_to_only_a_few_peers_at_once() {
     let mut world = World::new(&small(Kind::InfiniBand, 201));
     world.plan(0, (1..201).map(|to| Step::send(to, 8)));
     let mut most = 0;
@@ -117,8 +117,8 @@ fn a_request_with_an_old_jobs_token_is_dropped_and_counted() {
     for kind in Kind::ALL {
         let setup = small(kind, 3).config(|config| config.connect_timeout = Duration::from_secs(2));
         let mut world = World::new(&setup);
-        let card = world.ranks[0].card.clone();
-        std::rc::Rc::make_mut(&mut world.ranks[0].card).token ^= 1 << 63;
+        let modex_entry = world.ranks[0].modex_entry.clone();
+        std::rc::Rc::make_mut(&mut world.ranks[0].modex_entry).token ^= 1 << 63;
         world.victims.insert(1);
         world.plan(1, [Step::send(0, 8)]);
         world.run();
@@ -126,7 +126,7 @@ fn a_request_with_an_old_jobs_token_is_dropped_and_counted() {
         assert!(target.dropped_handshakes > 0);
         assert_eq!((target.open_queue_pairs, target.messages_received), (0, 0));
         assert!(world.ranks[0].failures.is_empty() && world.ranks[1].has_lost(0));
-        world.ranks[0].card = card;
+        world.ranks[0].modex_entry = modex_entry;
         world.connect(2, 0);
         world.finish();
     }

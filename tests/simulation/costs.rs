@@ -67,18 +67,16 @@ fn the_core_allocates_nothing_in_steady_state() {
 }
 
 #[test]
-fn the_first_few_of_a_burst_go_at_once_and_the_rest_share_a_request() {
+fn the_first_of_a_burst_goes_at_once_and_the_rest_share_a_request() {
     let mut world = warm(Setup::new(Kind::Roce, 2));
     let before = world.counters(0);
     (0..32).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
-    assert_eq!(world.counters(0).work_requests - before.work_requests, 3);
+    assert_eq!(world.counters(0).work_requests - before.work_requests, 1);
     world.act(0, Step::Progress);
     let after = world.counters(0);
-    assert_eq!(after.work_requests - before.work_requests, 4);
-    assert_eq!(
-        (after.packs - before.packs, after.packed_messages - before.packed_messages),
-        (1, 29)
-    );
+    assert_eq!(after.work_requests - before.work_requests, 2);
+    let coalesced = (after.packs - before.packs, after.packed_messages - before.packed_messages);
+    assert_eq!(coalesced, (1, 31));
     assert!(after.header_bytes - before.header_bytes <= 3 * 32);
     world.finish();
 }
@@ -107,38 +105,97 @@ fn sends_with_progress_between_them_are_never_held() {
 fn a_held_message_leaves_within_milliseconds_though_the_program_computes_for_an_hour() {
     for (kind, count) in Kind::ALL.into_iter().flat_map(|kind| [(kind, 4), (kind, 5000)]) {
         let mut world = warm(Setup::new(kind, 2));
-        let (calls, arrived) = (world.transport(0).progress_calls(), world.ledger.arrived((0, 1)));
+        let (calls, arrived) = (world.transport(0).epoch(), world.ledger.arrived((0, 1)));
         world.act(0, Step::Compute(HOUR));
         (0..count).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
-        assert!(world.ranks[0].queued > 0);
+        assert!(world.counters(0).messages_sent < (arrived + count) as u64);
         world.run_for(Duration::from_millis(3));
         assert_eq!(world.ledger.arrived((0, 1)), arrived + count);
-        assert_eq!(world.transport(0).progress_calls(), calls);
+        assert_eq!(world.transport(0).epoch(), calls);
         world.run_for(HOUR);
         world.finish();
     }
 }
 
+/// How many of these bursts of 12 had a message that waited for the computing after it.
+fn stranded_bursts(world: &mut World, bursts: usize, between: &[Step]) -> usize {
+    let is_stranded = |_: &usize| {
+        between.iter().for_each(|&step| world.act(0, step));
+        let sent = world.counters(0).messages_sent;
+        (0..12).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        let is_stranded = world.counters(0).messages_sent < sent + 12;
+        world.act(0, Step::Compute(Duration::from_micros(400)));
+        world.run_for(Duration::from_micros(401));
+        world.act(0, Step::Progress);
+        is_stranded
+    };
+    (0..bursts).filter(is_stranded).count()
+}
+
 #[test]
-fn holding_wakes_the_helper_once_for_each_quiet_spell() {
-    let mut world = warm(Setup::new(Kind::Roce, 2));
-    let wakes = |world: &World| world.ranks[0].host.work.get().helper_wakes;
-    let before = wakes(&world);
-    let pause = vec![Step::Progress, Step::Compute(Duration::from_millis(10))];
-    for spell in 1..=3 {
-        world.plan(0, [Step::burst(1, SMALL_BYTES, 16), pause.clone()].concat().repeat(100));
-        world.run_for(Duration::from_secs(5));
-        assert_eq!(wakes(&world) - before, spell);
+fn a_program_that_computes_after_its_bursts_soon_has_none_held() {
+    let waited = [Step::burst(1, SMALL_BYTES, 12), vec![Step::Progress]].concat();
+    for between in [&[][..], &waited] {
+        let mut world = warm(Setup::new(Kind::Roce, 2));
+        let [early, late] = [500, 2000].map(|count| stranded_bursts(&mut world, count, between));
+        assert!((1..=12).contains(&early) && late <= 6, "{early}, then {late}");
+        world.finish();
     }
+}
+
+#[test]
+fn coalescing_resumes_when_bursts_are_waited_for_again() {
+    let mut world = warm(Setup::new(Kind::Roce, 2));
+    stranded_bursts(&mut world, 3000, &[]);
+    let mut requests_for_windows = |windows| {
+        let before = world.counters(0).work_requests;
+        let window = Step::burst(1, SMALL_BYTES, 64);
+        for _ in 0..windows {
+            world.plan(0, window.iter().copied().chain([Step::Progress]));
+            world.run();
+        }
+        world.counters(0).work_requests - before
+    };
+    requests_for_windows(400);
+    assert_eq!(requests_for_windows(100), 300);
     world.finish();
 }
 
 #[test]
-fn requests_that_waited_go_to_the_device_in_lists() {
-    let mut world = World::new(&Setup::new(Kind::Roce, 2).plain());
-    world.plan(0, Step::burst(1, 1000, 64));
+fn the_helper_sleeps_through_a_healthy_job_that_holds_nothing() {
+    let mut world = warm(Setup::new(Kind::Roce, 2));
+    let echo = Step::Send { to: 1, bytes: SMALL_BYTES, tag: tag::ECHO };
+    let round = [
+        echo,
+        Step::Put { to: 1, bytes: 8 },
+        Step::Compute(Duration::from_millis(1)),
+        Step::Progress,
+    ];
+    world.plan(0, round);
+    world.run_for(Duration::from_secs(5));
+    let serves = |world: &World| [0, 1].map(|rank| world.ranks[rank].host.work.get().serves);
+    let before = serves(&world);
+    world.plan(0, round.repeat(2000));
     world.run();
-    assert_eq!(world.ranks[0].host.work.get().doorbells, 4);
+    assert_eq!(serves(&world), before);
+    world.finish();
+}
+
+#[test]
+fn a_put_or_a_get_is_one_request_however_many_are_in_flight() {
+    let mut world = warm(Setup::new(Kind::Roce, 2));
+    let operations = [Step::Put { to: 1, bytes: 8 }, Step::Get { to: 1, bytes: 5000 }];
+    world.plan(0, operations);
+    world.assert_whole();
+    let before = world.counters(0);
+    world.plan(0, operations.repeat(150));
+    world.run();
+    let after = world.counters(0);
+    assert_eq!((after.puts - before.puts, after.gets - before.gets), (150, 150));
+    assert_eq!(after.work_requests - before.work_requests, 300);
+    assert_eq!(after.inline_requests - before.inline_requests, 150);
+    assert_eq!(after.send_completions - before.send_completions, 300);
+    assert_eq!(world.transport(0).rma_bytes(0), 151 * 5008);
     world.finish();
 }
 

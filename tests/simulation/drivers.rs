@@ -36,11 +36,11 @@ fn an_atomics_reply_counts_even_if_its_receive_cannot_be_posted_again() {
     let mut world = World::new(&Setup::new(Kind::Iwarp, 2));
     world.plan(0, [Step::Add { to: 1 }]);
     world.settle();
-    world.transport(0).fabric().refuses_receives.set(true);
+    world.ranks[0].host.refuses_receives.set(true);
     world.plan(0, [Step::Add { to: 1 }]);
     world.run();
     assert_eq!((world.ranks[0].failures.len(), world.counters(1).atomics_served), (0, 2));
-    world.transport(0).fabric().refuses_receives.set(false);
+    world.ranks[0].host.refuses_receives.set(false);
     world.finish();
 }
 
@@ -50,7 +50,7 @@ fn a_completion_that_the_driver_loses_is_an_error_and_not_a_panic() {
     world.connect(0, 1);
     world.settle();
     world.victims.insert(0);
-    world.transport(0).fabric().loses_a_completion.set(true);
+    world.ranks[0].host.loses_a_completion.set(true);
     // A whole batch, whose completion is lost, and then the flush of a shorter one.
     world.plan(0, Step::paced(1, 8, 70));
     world.run();
@@ -71,9 +71,9 @@ fn an_iwarp_connection_is_closed_in_order_only_if_its_peer_answers() {
     world.cut_off(1);
     world.kill(1);
     world.run_until(|world| world.ranks[0].has_lost(1));
-    assert_eq!(world.transport(0).fabric().orderly_closes, 0);
+    assert_eq!(world.ranks[0].host.orderly_closes.get(), 0);
     world.plan(2, [Step::Close]);
     world.run_until(|world| world.counters(0).open_queue_pairs == 0);
-    assert_eq!(world.transport(0).fabric().orderly_closes, 2);
+    assert_eq!(world.ranks[0].host.orderly_closes.get(), 2);
     world.finish();
 }

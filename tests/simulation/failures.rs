@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mca_btl_verbs::protocol::fabric::Signal;
+use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::{Failure, Fault, Status};
 
 use crate::harness::{Kind, Setup, Step, Weather, World, name_of};
@@ -51,10 +51,10 @@ fn a_refused_post_is_reported_as_a_stopped_queue_pair_and_not_retried() {
     world.victims.insert(0);
     world.fail_next_call(0);
     world.plan(0, Step::paced(1, 8, 10));
-    let doorbells = world.ranks[0].host.work.get().doorbells;
+    let posts = world.ranks[0].host.work.get().posts;
     world.run();
     assert_eq!(world.ranks[0].failures[0].fault, Status::Flushed.into());
-    assert_eq!(world.ranks[0].host.work.get().doorbells, doorbells + 1);
+    assert_eq!(world.ranks[0].host.work.get().posts, posts + 1);
     world.finish();
 }
 
@@ -69,11 +69,19 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
         world.run_for(Duration::from_secs(if kind == Kind::Iwarp { 81 } else { 21 }));
         let fault =
             if kind == Kind::Iwarp { Fault::Silent } else { Status::RetriesExceeded.into() };
-        let remote = Some(world.ranks[1].card.ports[0]);
-        let (id, peer) = (world.ranks[0].failures[0].id, name_of(1));
-        let failure =
-            Failure { id, peer, fault, rail: 0, remote, ever_connected: true, had_work: false };
-        assert_eq!(world.transport(0).name_of(id), peer);
+        let remote = Some(world.ranks[1].modex_entry.ports[0]);
+        let (id, peer) = (world.peer(0, 1).id(), name_of(1));
+        let Failure { may_lack_messages, .. } = world.ranks[0].failures[0];
+        let failure = Failure {
+            id,
+            peer,
+            fault,
+            rail: 0,
+            remote,
+            ever_connected: true,
+            had_work: false,
+            may_lack_messages,
+        };
         assert_eq!(world.ranks[0].failures, [failure]);
         world.finish();
     }
@@ -92,8 +100,8 @@ fn a_computing_peer_is_never_taken_for_dead_even_with_its_queues_full() {
 }
 
 #[test]
-fn a_live_peer_is_not_taken_for_dead_while_dead_ones_hold_every_slot() {
-    let mut world = World::new(&small(Kind::Iwarp, 5).config(|config| config.send_slots = 4));
+fn a_live_peer_is_not_taken_for_dead_while_dead_ones_hold_every_cqe() {
+    let mut world = World::new(&small(Kind::Iwarp, 5).config(|config| config.send_cqes = 4));
     world.plan(0, (1..4).map(|to| Step::Get { to, bytes: 8 }));
     world.connect(0, 4);
     for to in 1..4 {
@@ -122,7 +130,7 @@ fn brief_loss_is_survived() {
 #[test]
 fn a_killed_peer_is_reported_once_and_gives_back_what_the_survivors_need() {
     for kind in Kind::ALL {
-        let setup = small(kind, 3).plain().config(|config| config.send_slots = 8);
+        let setup = small(kind, 3).plain().config(|config| config.send_cqes = 8);
         let mut world = World::new(&setup);
         world.plan(
             0,
@@ -156,7 +164,7 @@ fn a_lost_device_fails_each_peer_once_with_its_cause() {
     (1..3).for_each(|to| world.connect(0, to));
     world.victims.insert(0);
     let fault = Fault::DeviceLost("removed");
-    world.ranks[0].host.raise(Signal::RailLost { rail: 0, fault: fault.clone() });
+    world.ranks[0].host.raise(AsyncEvent::RailLost { rail: 0, fault: fault.clone() });
     world.run_for(Duration::from_millis(1));
     world.connect(0, 3);
     let faults: Vec<_> = world.ranks[0].failures.iter().map(|failure| &failure.fault).collect();
@@ -165,7 +173,7 @@ fn a_lost_device_fails_each_peer_once_with_its_cause() {
 }
 
 #[test]
-fn a_peer_that_dies_under_a_transfer_is_reported_though_it_has_no_message_lane() {
+fn a_peer_that_dies_under_a_transfer_is_reported_though_it_has_no_message_queue_pair() {
     for kind in Kind::ALL {
         let mut world = World::new(&small(kind, 2));
         world.plan(0, [Step::Add { to: 1 }]);
@@ -183,7 +191,7 @@ fn losing_a_released_peer_is_no_error() {
     let mut world = World::new(&small(Kind::Roce, 2));
     world.connect(0, 1);
     let peer = world.peer(0, 1);
-    world.call(0, |transport| transport.release_peer(peer));
+    world.call(0, |transport| transport.release_endpoint(peer.id()));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
     assert_eq!((world.ranks[0].failures.len(), world.queue_pairs(0).len()), (0, 0));
@@ -191,7 +199,7 @@ fn losing_a_released_peer_is_no_error() {
 }
 
 #[test]
-fn a_refused_post_on_an_idle_transfer_lane_is_no_failure() {
+fn a_refused_post_on_an_idle_rma_queue_pair_is_no_failure() {
     let mut world = World::new(&small(Kind::Iwarp, 2));
     world.plan(0, [Step::Add { to: 1 }]);
     world.settle();
@@ -208,7 +216,7 @@ fn lose_a_released_peer(kind: Kind) -> World {
     let mut world = World::new(&small(kind, 2));
     world.connect(0, 1);
     let peer = world.peer(0, 1);
-    world.call(0, |transport| transport.release_peer(peer));
+    world.call(0, |transport| transport.release_endpoint(peer.id()));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
     assert!(world.queue_pairs(0).is_empty());

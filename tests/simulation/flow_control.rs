@@ -1,7 +1,8 @@
-//! Credits, slots and buffers running out, and coming back.
+//! Credits, CQEs and buffers running out, and coming back.
 
 use std::time::Duration;
 
+use mca_btl_verbs::protocol::Event;
 use mca_btl_verbs::protocol::config::EagerRdma;
 
 use crate::harness::{Habits, Kind, Setup, Step, World, tag};
@@ -12,7 +13,7 @@ const NAP: Step = Step::Compute(Duration::from_millis(50));
 fn a_few_unanswered_sends_to_each_of_many_peers_never_empty_a_shared_pool() {
     for with_puts in [false, true] {
         let setup = Setup::new(Kind::InfiniBand, 17).queues("S,4096,64,32,8").plain();
-        let mut world = World::new(&setup.config(|config| config.send_slots = 8));
+        let mut world = World::new(&setup.config(|config| config.send_cqes = 8));
         for to in (1..=16).cycle().take(16 * 10) {
             world.plan(0, [Step::send(to, 8)]);
             world.plan(0, with_puts.then_some(Step::Put { to, bytes: 8 }));
@@ -47,10 +48,10 @@ fn the_smallest_queues_are_slow_but_never_stuck() {
 #[test]
 fn every_fast_path_can_be_turned_off_alone_or_with_others() {
     for paths in 0..16 {
-        let [ring, packing, inline, unsignaled] = [1, 2, 4, 8].map(|bit| paths & bit != 0);
+        let [ring, coalescing, inline, unsignaled] = [1, 2, 4, 8].map(|bit| paths & bit != 0);
         let mut world = World::new(&Setup::new(Kind::Roce, 2).config(|config| {
             config.eager_rdma = if ring { EagerRdma::Automatic } else { EagerRdma::Off };
-            config.coalescing = packing;
+            config.coalescing = coalescing;
             config.max_inline_bytes = if inline { 256 } else { 0 };
             config.signal_batch = if unsignaled { 64 } else { 1 };
         }));
@@ -60,7 +61,7 @@ fn every_fast_path_can_be_turned_off_alone_or_with_others() {
         world.settle();
         let sent = world.counters(0);
         assert_eq!(sent.ring_writes > 0, ring);
-        assert_eq!(sent.packs > 0, packing);
+        assert_eq!(sent.packs > 0, coalescing);
         assert_eq!(sent.inline_requests > 0, inline);
         assert_eq!(sent.send_completions < sent.work_requests, unsignaled);
         world.finish();
@@ -94,7 +95,7 @@ fn a_buffer_that_is_freed_unsent_goes_back_to_its_pool() {
 #[test]
 fn each_resource_can_run_out_alone_or_with_others() {
     for scarce in 1..32 {
-        let [slots, buffers, wqes, credits, shared] = [1, 2, 4, 8, 16].map(|bit| scarce & bit != 0);
+        let [cqes, buffers, wqes, credits, shared] = [1, 2, 4, 8, 16].map(|bit| scarce & bit != 0);
         let queues = match (shared, credits) {
             (true, true) => "S,4096,16,8,1",
             (true, false) => "S,4096,16,8,128",
@@ -104,7 +105,7 @@ fn each_resource_can_run_out_alone_or_with_others() {
         let setup = Setup::new(Kind::InfiniBand, 3).queues(queues).plain();
         let setup = setup.profile(|device| device.max_queue_depth = if wqes { 16 } else { 4096 });
         let mut world = World::new(&setup.config(|config| {
-            config.send_slots = if slots { 4 } else { 4096 };
+            config.send_cqes = if cqes { 4 } else { 4096 };
             config.send_pool_bytes = if buffers { 0 } else { 1 << 20 };
         }));
         world.plan(0, (0..400).map(|index| Step::send(1 + index % 2, index * 37 % 4096)));
@@ -127,10 +128,10 @@ fn one_peers_completion_frees_what_another_peer_waits_for() {
 
 #[test]
 fn a_computing_peer_never_holds_a_whole_pool() {
-    for (slots, pool_bytes) in [(16, 8 << 20), (4096, 64 << 10)] {
+    for (cqes, pool_bytes) in [(16, 8 << 20), (4096, 64 << 10)] {
         let setup = Setup::new(Kind::InfiniBand, 3).queues("S,4096,4,2,128").plain();
         let mut world = World::new(&setup.config(|config| {
-            (config.send_slots, config.send_pool_bytes) = (slots, pool_bytes);
+            (config.send_cqes, config.send_pool_bytes) = (cqes, pool_bytes);
         }));
         world.plan(1, [Step::Compute(Duration::from_secs(1))]);
         world.plan(0, [Step::burst(1, 4000, 500), Step::burst(2, 4000, 500)].concat());
@@ -226,10 +227,11 @@ fn a_callback_that_waits_for_a_transfer_gets_it_however_many_messages_are_held_b
         }
     };
     let peer = world.peer(1, 0);
-    assert!(world.call(1, |transport| transport.send_now(peer, tag::PLAIN, 0, |_| ())));
+    assert!(world.call(1, |transport| transport.sendi(&peer, tag::PLAIN, [&[], &[]])));
     world.run_for(Duration::from_millis(1));
-    let outer = world.call(0, |transport| transport.progress()).unwrap();
-    assert_eq!(outer.arrivals.len(), 1);
+    let mut outer = None;
+    world.call(0, |transport| transport.poll(|event| outer = Some(event)));
+    let Some(Event::Frame(outer)) = outer else { panic!("the message has arrived") };
 
     world.plan(1, Step::burst(0, 22, 30_000));
     wait_in_a_callback(&mut world);
@@ -238,7 +240,8 @@ fn a_callback_that_waits_for_a_transfer_gets_it_however_many_messages_are_held_b
     assert!(world.counters(0).messages_received < 17_000);
     assert_eq!(world.ranks[0].transfers, 0);
 
-    world.call(0, |transport| transport.recycle(outer));
+    world.call(0, |transport| transport.release(outer));
+    world.plan(0, []);
     world.run();
     world.finish();
 }

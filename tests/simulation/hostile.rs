@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use mca_btl_verbs::protocol::card::WIRE_VERSION;
 use mca_btl_verbs::protocol::config::EagerRdma;
 use mca_btl_verbs::protocol::fabric::{Atomic, Remote};
-use mca_btl_verbs::protocol::fault::{Fault, Status, WireError};
-use mca_btl_verbs::protocol::frame::{Control, Grant, Header, OWN_TAG, RingOffer, kind};
-use mca_btl_verbs::protocol::hello::{self, Hello, Offer};
+use mca_btl_verbs::protocol::fault::{Fault, Status};
+use mca_btl_verbs::protocol::wire::VERSION;
+use mca_btl_verbs::protocol::wire::WireError;
+use mca_btl_verbs::protocol::wire::frame::{Control, Credits, Header, OWN_TAG, RingOffer, kind};
+use mca_btl_verbs::protocol::wire::handshake::{CmKind, CmMessage, QpInfo};
 
 use crate::harness::{Kind, Random, Setup, Step, World, tag};
 
@@ -18,12 +19,12 @@ fn setup(kind: Kind) -> Setup {
     })
 }
 
-fn frame(sequence: u16, tag: u8, grant: Grant, payload: &[u8]) -> Vec<u8> {
-    [&Header { sequence, tag, grant }.encode(), payload].concat()
+fn frame(sequence: u16, tag: u8, credits: Credits, payload: &[u8]) -> Vec<u8> {
+    [&Header { sequence, tag, credits }.encode(), payload].concat()
 }
 
 fn control(control: Control) -> Vec<u8> {
-    frame(0, OWN_TAG, Grant::NONE, &control.encode())
+    frame(0, OWN_TAG, Credits::NONE, &control.encode())
 }
 
 /// Ends the hostile rank 1, and checks that rank 0 still works and leaks nothing.
@@ -57,19 +58,18 @@ fn bad(what: &'static str) -> Option<Fault> {
 
 #[test]
 fn bad_frames_and_credits_are_errors() {
-    let message = |sequence, grant| frame(sequence, tag::PLAIN, grant, b"payload");
-    let pack = |payload: &[u8]| frame(1, OWN_TAG, Grant::NONE, payload);
-    let ring = RingOffer { start: Remote::default(), bytes: 5000, checksum_key: None };
+    let message = |sequence, credits| frame(sequence, tag::PLAIN, credits, b"payload");
+    let coalesced = |payload: &[u8]| frame(1, OWN_TAG, Credits::NONE, payload);
+    let ring = RingOffer { start: Remote::default(), bytes: 5000, has_checksum: false };
     let cases = [
         (vec![1, 0], "frame length"),
-        (vec![1, 0, tag::PLAIN, 0], "message header"),
-        (message(2, Grant::NONE), "sequence number"),
-        (message(1, Grant::Receives(1)), "receive credit"),
-        (message(1, Grant::RingUnits(1)), "kind of credit"),
-        (pack(&[]), "pack of messages"),
-        (pack(&[kind::PACK, tag::PLAIN, 0, 0, 0, 0, 9, 0, 1]), "pack of messages"),
-        (pack(&[kind::PACK, OWN_TAG, 0, 0, 0, 0, 1, 0, 1]), "pack of messages"),
-        (pack(&[99; 32]), "control frame"),
+        (message(2, Credits::NONE), "sequence number"),
+        (message(1, Credits::receives(1)), "receive credit"),
+        (message(1, Credits::ring_units(1)), "kind of credit"),
+        (coalesced(&[]), "coalesced frame"),
+        (coalesced(&[kind::COALESCED, tag::PLAIN, 0, 0, 0, 0, 9, 0, 1]), "coalesced frame"),
+        (coalesced(&[kind::COALESCED, OWN_TAG, 0, 0, 0, 0, 1, 0, 1]), "tag"),
+        (coalesced(&[99; 32]), "control frame"),
         (control(Control::Credits { receives: u16::MAX, ring_units: 0 }), "receive credit"),
         (control(Control::RingOffer(ring)), "ring size"),
         (control(Control::AtomicReply(Some(1))), "control frame"),
@@ -82,14 +82,13 @@ fn bad_frames_and_credits_are_errors() {
 
 #[test]
 fn bad_ring_records_are_errors() {
-    let record = |sequence, grant| {
-        [&[1, 0][..], &Header { sequence, tag: tag::PLAIN, grant }.encode()].concat()
+    let record = |sequence, credits| {
+        [&[1, 0][..], &Header { sequence, tag: tag::PLAIN, credits }.encode()].concat()
     };
     let cases = [
         (vec![0xff, 0xff], "ring record"),
-        (vec![1, 0, 1, 0, tag::PLAIN, 1], "message header"),
-        (record(1, Grant::Receives(63)), "receive credit"),
-        (record(1, Grant::RingUnits(63)), "kind of credit"),
+        (record(1, Credits::receives(63)), "receive credit"),
+        (record(1, Credits::ring_units(63)), "kind of credit"),
     ];
     for (forgery, what) in cases {
         assert_eq!(faults_after(&setup(Kind::Roce), Step::send(0, 8), forgery)[0], bad(what));
@@ -118,11 +117,11 @@ fn an_atomic_outside_a_registration_is_refused_and_the_target_carries_on() {
 }
 
 #[test]
-fn stray_frames_on_a_transfer_lane_are_errors() {
+fn stray_frames_on_a_rma_queue_pair_are_errors() {
     let cases = [
         (control(Control::AtomicReply(Some(1))), "atomic reply"),
-        (control(Control::Goodbye), "control frame"),
-        (frame(0, tag::PLAIN, Grant::NONE, b"message"), "sequence number"),
+        (control(Control::Disconnect), "control frame"),
+        (frame(0, tag::PLAIN, Credits::NONE, b"message"), "sequence number"),
     ];
     for (forgery, what) in cases {
         assert_eq!(faults_after(&setup(Kind::Iwarp), Step::Add { to: 0 }, forgery)[0], bad(what));
@@ -159,7 +158,7 @@ fn randomly_damaged_frames_never_cause_a_panic_or_a_leak() {
 
 #[test]
 fn handshakes_that_know_the_token_but_say_anything_never_cause_a_panic_or_a_leak() {
-    use hello::Step::*;
+    use CmKind::*;
     for seed in 0..300 {
         let (mut world, random) =
             (World::new(&setup(Kind::InfiniBand).seed(seed)), &mut Random::new(seed));
@@ -170,29 +169,31 @@ fn handshakes_that_know_the_token_but_say_anything_never_cause_a_panic_or_a_leak
         for _ in 0..20 {
             world.run_events(random.scaled(10));
             let credits = random.pick(&[0, 1, 32_768]);
-            let hello = Hello {
-                version: WIRE_VERSION,
-                step: random
-                    .pick(&[Request, Request, Accept, Confirm, Crossed, Full, Closing, HangUp]),
-                lane: random.pick(&[0, 0, 1, 255]),
-                token: world.ranks[0].card.token.into(),
+            let message = CmMessage {
+                version: VERSION,
+                kind: random.pick(&[
+                    Request, Request, Reply, ReadyToUse, Crossed, Full, Closing, Disconnect,
+                ]),
+                role: random.pick(&[0, 0, 1, 255]),
+                token: world.ranks[0].modex_entry.token.into(),
                 job: 1.into(),
                 rank: 1.into(),
-                incarnation: (world.ranks[1].card.token as u32 ^ random.pick(&[0, 0, 0, 1])).into(),
+                incarnation: (world.ranks[1].modex_entry.token as u32 ^ random.pick(&[0, 0, 0, 1]))
+                    .into(),
                 serial: random.pick(&[0, 1, 2, 3, u32::MAX]).into(),
                 answers: random.pick(&[0, 1, 2, 3]).into(),
-                offer: Offer {
+                qp: QpInfo {
                     credits: credits.into(),
                     reserve: credits.min(1).into(),
                     mtu_log2: 12,
                     max_request_log2: random.pick(&[8, 31]),
                     read_depth: 255,
-                    served: random.percent(50),
-                    ..Offer::default()
+                    has_receives: random.percent(50),
+                    ..QpInfo::default()
                 },
             };
             let to = world.ranks[0].host.rail(0).lid;
-            world.ranks[1].host.send_datagram(0, to, &hello.encode());
+            world.ranks[1].host.send_datagram(0, to, &message.encode());
         }
         world.run_for(Duration::from_millis(10));
         recover(world);

@@ -126,7 +126,7 @@ fn a_pool_that_once_failed_to_grow_grows_later() {
 #[test]
 fn a_peer_whose_completion_queue_is_full_says_so_at_once() {
     let mut setup =
-        Setup::new(Kind::Roce, 7).queues("P,256,32").config(|config| config.send_slots = 64);
+        Setup::new(Kind::Roce, 7).queues("P,256,32").config(|config| config.send_cqes = 64);
     setup.ranks[0].rails[0].profile.max_cq_depth = 256;
     let mut world = World::new(&setup);
     world.victims.extend([5, 6]);
@@ -139,7 +139,7 @@ fn a_peer_whose_completion_queue_is_full_says_so_at_once() {
 #[test]
 fn a_connection_that_could_overrun_the_completion_queue_is_refused_at_once() {
     let mut setup =
-        Setup::new(Kind::Roce, 9).queues("P,256,32").config(|config| config.send_slots = 64);
+        Setup::new(Kind::Roce, 9).queues("P,256,32").config(|config| config.send_cqes = 64);
     setup.ranks[0].rails[0].profile.max_cq_depth = 256;
     let mut world = World::new(&setup);
     world.victims.insert(0);
@@ -207,8 +207,11 @@ fn ranks_whose_queue_sizes_differ_are_refused_with_both_values() {
     let mut setup = Setup::new(Kind::InfiniBand, 2).queues("S,128:S,4096");
     setup.ranks[1].config.queues = parse_receive_queues("S,8192").unwrap();
     let mut world = World::new(&setup);
-    let card = world.ranks[1].card.clone();
-    let refusal = world.call(0, |transport| transport.add_peer(name_of(1), &card));
-    assert_eq!(refusal, Err(Fault::QueuesDiffer { ours: vec![128, 4096], theirs: vec![8192] }));
+    let modex_entry = world.ranks[1].modex_entry.clone();
+    let refusal = world.call(0, |transport| transport.add_endpoint(name_of(1), &modex_entry));
+    assert_eq!(
+        refusal.err(),
+        Some(Fault::QueuesDiffer { ours: vec![128, 4096], theirs: vec![8192] })
+    );
     world.finish();
 }

@@ -1,9 +1,9 @@
 //! Which ports talk to each other.
 
 use device_model::Profile;
-use mca_btl_verbs::protocol::card::Card;
 use mca_btl_verbs::protocol::fault::Fault;
 use mca_btl_verbs::protocol::pairing::pair;
+use mca_btl_verbs::protocol::wire::modex::ModexEntry;
 
 use crate::harness::{Kind, RailSetup, Random, Setup, Step, World, name_of};
 
@@ -26,7 +26,7 @@ fn circulate(setup: &Setup) -> Vec<u64> {
     }
     world.run();
     let rails = 0..setup.ranks[0].rails.len();
-    let moved = rails.map(|rail| world.transport(0).transferred_bytes(rail)).collect();
+    let moved = rails.map(|rail| world.transport(0).rma_bytes(rail)).collect();
     world.finish();
     moved
 }
@@ -68,30 +68,31 @@ fn atomics_work_in_a_ring_of_three_with_no_setting() {
 #[test]
 fn a_second_rail_that_leads_nowhere_leaves_its_transfers_to_the_first() {
     let mut world = World::new(&wired(Kind::InfiniBand, &[&[1, 2], &[1, 2]]));
-    let lid = world.ranks[1].card.ports[1].lid.get();
+    let lid = world.ranks[1].modex_entry.ports[1].lid.get();
     world.network.borrow_mut().cut_off.insert(lid);
     world.plan(0, [Step::Put { to: 1, bytes: 1 << 17 }, Step::Get { to: 1, bytes: 1 << 17 }]);
     world.run();
-    assert_eq!([0, 1].map(|rail| world.transport(0).transferred_bytes(rail)), [1 << 18, 0]);
+    assert_eq!([0, 1].map(|rail| world.transport(0).rma_bytes(rail)), [1 << 18, 0]);
     world.finish();
 }
 
 #[test]
 fn among_ports_that_seem_equally_reachable_those_of_one_name_pair_up() {
-    let card = |rank, names: [u8; 2]| {
+    let modex_entry = |rank, names: [u8; 2]| {
         let port = |rail: usize| {
             let mut port = RailSetup::new(Kind::InfiniBand).port(rank, rail);
             (port.device_name[0], port.near) = (names[rail], rail == 0);
             port
         };
-        Card {
+        ModexEntry {
             token: 0,
             software_atomics: false,
             queue_bytes: vec![64],
             ports: vec![port(0), port(1)],
         }
     };
-    let pairs = pair((name_of(0), &card(0, *b"ab")), (name_of(1), &card(1, *b"ba"))).unwrap();
+    let pairs =
+        pair((name_of(0), &modex_entry(0, *b"ab")), (name_of(1), &modex_entry(1, *b"ba"))).unwrap();
     assert_eq!(pairs.iter().map(|p| (p.local, p.remote)).collect::<Vec<_>>(), [(0, 1), (1, 0)]);
 }
 
@@ -110,29 +111,34 @@ fn an_atomic_that_the_local_device_cannot_request_is_refused() {
 #[test]
 fn separate_infiniband_subnets_have_no_route() {
     let mut world = World::new(&wired(Kind::InfiniBand, &[&[1], &[2]]));
-    let card = world.ranks[1].card.clone();
+    let modex_entry = world.ranks[1].modex_entry.clone();
     assert_eq!(
-        world.call(0, |transport| transport.add_peer(name_of(1), &card)),
-        Err(Fault::NoRoute)
+        world.call(0, |transport| transport.add_endpoint(name_of(1), &modex_entry)).err(),
+        Some(Fault::NoRoute)
     );
 }
 
 #[test]
 fn both_ends_choose_the_same_pairs_and_use_no_port_twice() {
-    let draw_card = |random: &mut Random, rank| {
+    let draw_modex_entry = |random: &mut Random, rank| {
         let ports = (0..random.within(1..=4)).map(|rail| {
             let setup = RailSetup::new(random.pick(&Kind::ALL));
             let mut port = RailSetup { subnet: random.below(3) as u8, ..setup }.port(rank, rail);
             (port.near, port.subnet_bits) = (random.percent(50), random.pick(&[104, 111, 112]));
             port
         });
-        Card { token: 0, software_atomics: false, queue_bytes: vec![64], ports: ports.collect() }
+        ModexEntry {
+            token: 0,
+            software_atomics: false,
+            queue_bytes: vec![64],
+            ports: ports.collect(),
+        }
     };
     let mut striped = 0;
     for seed in 0..5000 {
         let random = &mut Random::new(seed);
         let other_host = random.below(2);
-        let (a, b) = (draw_card(random, 0), draw_card(random, other_host));
+        let (a, b) = (draw_modex_entry(random, 0), draw_modex_entry(random, other_host));
         let (a, b) = ((name_of(0), &a), (name_of(1), &b));
         let forth: Vec<_> = pair(a, b).iter().flatten().map(|p| (p.local, p.remote)).collect();
         let back: Vec<_> = pair(b, a).iter().flatten().map(|p| (p.remote, p.local)).collect();

@@ -78,7 +78,7 @@ fn a_long_stop_under_default_settings_costs_no_port() {
         world.stop(1, Duration::from_secs(200));
         world.act(0, GET);
         world.run();
-        assert!(world.transport(0).transferred_bytes(1) > 0, "{kind:?}");
+        assert!(world.transport(0).rma_bytes(1) > 0, "{kind:?}");
         world.finish();
     }
 }

@@ -32,12 +32,16 @@ fn credits_return_when_a_ring_exists_in_one_direction_only() {
 }
 
 #[test]
-fn no_ring_is_offered_unasked_where_writes_may_land_out_of_order() {
-    let setup = small_rings(Kind::Roce).profile(|device| device.writes_in_order = false);
+fn where_writes_may_land_out_of_order_small_frames_take_the_ring_and_long_ones_a_send() {
+    let setup = Setup::new(Kind::Roce, 2).profile(|device| device.writes_in_order = false);
     let mut world = World::new(&setup);
-    world.plan(0, mixed_sizes(1, 500));
+    world.plan(0, Step::paced(1, 8, 40));
+    world.assert_whole();
+    let before = world.counters(0);
+    world.plan(0, [Step::paced(1, 1100, 100), Step::paced(1, 1200, 10)].concat());
     world.run();
-    assert_eq!((world.counters(0).ring_writes, world.counters(0).sends), (0, 500));
+    let after = world.counters(0);
+    assert_eq!((after.ring_writes - before.ring_writes, after.sends - before.sends), (100, 10));
     world.finish();
 }
 

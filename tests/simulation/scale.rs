@@ -10,7 +10,7 @@ fn small(kind: Kind, ranks: usize) -> Setup {
 fn star(peers: usize) -> World {
     let mut setup = small(Kind::InfiniBand, peers + 1);
     setup.ranks[0] = Setup::new(Kind::InfiniBand, 2).queues("S,256,1024").ranks.remove(0);
-    setup.ranks[0].config.expected_peers = peers;
+    (setup.ranks[0].config.expected_peers, setup.ranks[0].config.max_eager_rdma) = (peers, 0);
     let mut world = World::new(&setup);
     world.plan(0, (1..=peers).map(|to| Step::Send { to, bytes: 8, tag: tag::ECHO }));
     world.run();
@@ -71,10 +71,10 @@ fn ten_times_the_backlog_costs_ten_times_the_work_and_memory() {
 fn a_peer_that_is_never_used_costs_under_256_bytes_and_nothing_on_the_device() {
     for peers in [100, 1025, 10_000] {
         let mut world = World::new(&small(Kind::Roce, 2));
-        let card = world.ranks[1].card.clone();
+        let modex_entry = world.ranks[1].modex_entry.clone();
         let (bytes, calls) = (heap::usage().bytes, world.ranks[0].host.work.get().calls);
         for rank in 1..=peers {
-            world.call(0, |transport| transport.add_peer(name_of(rank), &card)).unwrap();
+            world.call(0, |transport| transport.add_endpoint(name_of(rank), &modex_entry)).unwrap();
         }
         assert!((1..256).contains(&((heap::usage().bytes - bytes) / peers as i64)));
         assert_eq!(world.ranks[0].host.work.get().calls, calls);

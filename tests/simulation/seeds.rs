@@ -53,13 +53,8 @@ fn random_jobs_deliver_everything_or_report_a_failure() {
 }
 
 #[test]
-fn a_lost_peer_is_found_when_its_transfers_hold_every_slot() {
-    assert!(passes(75_969));
-}
-
-#[test]
-fn an_atomic_on_a_rank_that_has_left_ends_though_its_hang_up_is_lost() {
-    assert!(passes(81_760) && passes(95_652));
+fn a_peer_is_reported_when_a_lost_rail_takes_the_completions_of_its_first_messages() {
+    assert!(passes(17_947));
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn long_transfers_stripe_evenly_and_short_ones_take_one_rail() {
     let mut world = World::new(&Setup::new(Kind::InfiniBand, 2).rails(4));
     world.plan(0, [Step::Get { to: 1, bytes: 1 << 20 }, Step::Put { to: 1, bytes: 1000 }]);
     world.run();
-    let moved = [0, 1, 2, 3].map(|rail| world.transport(0).transferred_bytes(rail));
+    let moved = [0, 1, 2, 3].map(|rail| world.transport(0).rma_bytes(rail));
     assert_eq!(moved, [(1 << 18) + 1000, 1 << 18, 1 << 18, 1 << 18]);
     world.finish();
 }

@@ -52,7 +52,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int phase = 0; phase < 2; phase++) {
-        /* Inline, packed, through a registered buffer, and by RDMA. */
+        /* Inline, coalesced, through a registered buffer, and by RDMA. */
         for (int round = 0; round < atoi(argv[1]); round++) {
             exchange(rank, 1, 8);
             exchange(rank, BURST, 8);

@@ -1,16 +1,22 @@
 //! A rank's program. It uses the transport as ob1 and osc/rdma do, and checks its transfers.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use device_model::Access;
 use mca_btl_verbs::protocol::fabric::Atomic;
-use mca_btl_verbs::protocol::{Action, Batch, Client, Outcome, PeerId, Transfer};
+use mca_btl_verbs::protocol::{
+    Action, Client, EndpointHandle, Event, Frame, Outcome, RmaOperation,
+};
+
+use mca_btl_verbs::protocol::wire::coalesced;
 
 use super::World;
 use super::fabric::Simulated;
+use super::heap::Scope;
 use super::ledger::pattern;
-use super::memory::{Area, Piece};
+use super::memory::{Area, Piece, Registered};
 use super::network::Actor;
 use super::world::name_of;
 
@@ -24,6 +30,7 @@ pub mod tag {
     pub const FORWARD: u8 = 68;
 }
 
+const MATCH_HEADER_BYTES: usize = 14;
 const MAX_NESTING: usize = 4;
 /// After this many progress calls a ring may be cold, and is then not polled by every call.
 const CALLS_UNTIL_COLD: u64 = 4096;
@@ -85,9 +92,9 @@ impl Step {
 pub struct Habits {
     /// The chance that it lets time pass between two steps.
     pub pause_percent: usize,
-    /// The chance that it calls progress from a callback, or while it has a staged buffer.
+    /// The chance that it calls progress from a callback, or while it has a send buffer.
     pub nest_percent: usize,
-    /// The chance that it keeps a batch for later, as another thread would.
+    /// The chance that it keeps a frame for later, as another thread would.
     pub keep_percent: usize,
 }
 
@@ -98,6 +105,8 @@ pub struct Job {
     key: u64,
     local: Rc<Area>,
     remote: Rc<Area>,
+    /// Fails the test if the device still has it when the job is reported.
+    _memory: Registered,
 }
 
 pub struct Program;
@@ -107,10 +116,11 @@ impl Client for Program {
     type Cookie = Job;
 }
 
-/// A batch, with the bytes that its arrivals had when it was handed out.
+/// A frame, with the bytes that it had when it was handed out.
 pub struct Lent {
-    batch: Box<Batch<Simulated, Program>>,
-    contents: Vec<Vec<u8>>,
+    frame: Frame<Simulated>,
+    from: usize,
+    contents: Vec<u8>,
 }
 
 impl World {
@@ -132,13 +142,13 @@ impl World {
             let rank = &self.ranks[rank];
             return rank.host.wake_at(Actor::Application, rank.computes_until_ns);
         }
-        let may_be_cold = self.transport(rank).progress_calls() > CALLS_UNTIL_COLD;
+        let may_be_cold = self.transport(rank).epoch() > CALLS_UNTIL_COLD;
         let rings = self.ranks[rank].setup.config.max_eager_rdma.min(self.ranks.len());
-        let was_busy = (0..2 + if may_be_cold { rings } else { 0 }).any(|_| self.progress(rank, 0));
+        let was_busy = (0..3 + if may_be_cold { rings } else { 0 }).any(|_| self.progress(rank, 0));
         let kept = self.ranks[rank].kept.len();
         if kept > 0 && self.random.percent(50) {
             let lent = self.ranks[rank].kept.swap_remove(self.random.below(kept));
-            self.recycle(rank, lent);
+            self.release(rank, lent);
         }
         if was_busy || kept > 0 {
             self.ranks[rank].host.wake(Actor::Application);
@@ -155,9 +165,9 @@ impl World {
             Step::Send { to, bytes, tag } => self.send(rank, to, bytes, tag, 0),
             Step::Abandon { to, bytes } => {
                 let peer = self.peer(rank, to);
-                if let Some(staged) = self.call(rank, |transport| transport.stage(peer, bytes)) {
+                if let Some(buffer) = self.call(rank, |transport| transport.alloc(&peer, bytes)) {
                     self.maybe_nest(rank, 0);
-                    self.call(rank, |transport| transport.unstage(staged));
+                    self.call(rank, |transport| transport.free(buffer));
                 }
             }
             Step::Put { to, bytes } => self.transfer(rank, to, Action::Put { bytes }),
@@ -176,52 +186,47 @@ impl World {
         }
     }
 
-    pub fn peer(&mut self, rank: usize, to: usize) -> PeerId {
-        if let Some(&peer) = self.ranks[rank].peers.get(&to) {
-            return peer;
+    pub fn peer(&mut self, rank: usize, to: usize) -> Arc<EndpointHandle<Simulated>> {
+        if let Some(peer) = self.ranks[rank].peers.get(&to) {
+            return Arc::clone(peer);
         }
-        let card = Rc::clone(&self.ranks[to].card);
-        let peer = self.call(rank, |transport| transport.add_peer(name_of(to), &card)).unwrap();
-        self.ranks[rank].peers.insert(to, peer);
+        let modex_entry = Rc::clone(&self.ranks[to].modex_entry);
+        let peer =
+            self.call(rank, |transport| transport.add_endpoint(name_of(to), &modex_entry)).unwrap();
+        self.ranks[rank].peers.insert(to, Arc::clone(&peer));
         peer
     }
 
-    /// Adds a peer with the card that it has now, as `add_procs` does.
+    /// Adds a peer with the modex entry that it has now, as `add_procs` does.
     pub fn add_again(&mut self, rank: usize, to: usize) {
         self.ranks[rank].peers.remove(&to);
         self.peer(rank, to);
     }
 
-    fn introduce(&mut self, rank: usize, to: usize, peer: PeerId) {
-        if self.transport(rank).needs_card(peer) {
-            let card = Rc::clone(&self.ranks[to].card);
-            self.call(rank, |transport| transport.introduce(peer, Ok((*card).clone())));
-        }
-    }
-
+    /// A message of an even length is offered to `sendi` first.
     fn send(&mut self, rank: usize, to: usize, bytes: usize, tag: u8, depth: usize) {
-        let peer = self.peer(rank, to);
-        let staged = self.call(rank, |transport| transport.stage(peer, bytes));
-        if staged.is_some() {
+        let (peer, is_eager) = (self.peer(rank, to), bytes.is_multiple_of(2));
+        let buffer =
+            self.call(rank, |transport| (!is_eager).then(|| transport.alloc(&peer, bytes))?);
+        if buffer.is_some() {
             self.maybe_nest(rank, depth);
         }
         if self.ranks[to].is_closing || self.is_forged(rank, to) {
             self.ledger.excuse((rank, to));
         }
-        let message = self.ledger.send((rank, to), tag, bytes);
-        let has_gone = self.call(rank, |transport| match staged {
-            Some(mut staged) => {
-                staged.payload()[..bytes].copy_from_slice(&message);
-                let outcome = transport.send_staged(peer, tag, staged, bytes);
-                outcome.map_err(|staged| transport.unstage(staged)).is_ok()
-            }
-            None => transport.send_now(peer, tag, bytes, |room| room.copy_from_slice(&message)),
-        });
-        if !has_gone {
-            self.introduce(rank, to, peer);
-            self.ranks[rank].queued += 1;
-            self.call(rank, |transport| transport.enqueue(peer, tag, message));
+        let mut message = self.ledger.send((rank, to), tag, bytes);
+        let (header, data) = message.split_at(bytes.min(MATCH_HEADER_BYTES));
+        if is_eager && self.call(rank, |transport| transport.sendi(&peer, tag, [header, data])) {
+            return;
         }
+        if let Some(buffer) = &buffer {
+            buffer.payload(bytes).fill(&message);
+            message.fill(0);
+        }
+        let entry = Rc::clone(&self.ranks[to].modex_entry);
+        let fetch = |_| Ok((*entry).clone());
+        let gone = self.call(rank, |transport| transport.send(&peer, tag, message, buffer, fetch));
+        self.ranks[rank].queued += usize::from(gone.is_none());
     }
 
     /// Memory of the application's own, registered on every rail.
@@ -241,17 +246,18 @@ impl World {
         };
         let (length, local) = (local.len(), self.area(rank, &local));
         let is_swap = matches!(action, Action::Atomic(Atomic::CompareSwap { .. }));
-        let transfer = Transfer {
+        let memory = Registered(Rc::new(Piece::new(&local, 0..length)));
+        let operation = RmaOperation {
             action,
-            memory: Rc::new(Piece::new(&local, 0..length)),
+            memory: Some(memory.clone()),
             remote_address: remote.address + if is_swap { 8 } else { 0 },
             remote_keys: remote.keys.map(|key| key.unwrap_or(0)),
         };
         let peer = self.peer(rank, to);
-        self.introduce(rank, to, peer);
+        let entry = Rc::clone(&self.ranks[to].modex_entry);
         self.ranks[rank].transfers += 1;
-        let job = Job { to, action, key, local, remote };
-        self.call(rank, |transport| transport.transfer(peer, transfer, job));
+        let job = Job { to, action, key, local, remote, _memory: memory };
+        self.call(rank, |transport| transport.rma(&peer, operation, job, |_| Ok((*entry).clone())));
     }
 
     fn check_transfer(&mut self, rank: usize, job: &Job, outcome: Outcome) {
@@ -296,30 +302,41 @@ impl World {
 
     /// Makes one progress call and its callbacks, and says whether there were any.
     fn progress(&mut self, rank: usize, depth: usize) -> bool {
-        let Some(mut batch) = self.call(rank, |transport| transport.progress()) else {
-            return false;
-        };
-        for failure in &batch.failures {
-            self.note_failure(rank, failure);
-        }
-        self.ranks[rank].wanted_memory |= batch.wants_memory;
-        self.ranks[rank].queued -= batch.sent.len();
-        batch.sent.clear();
-        for (job, outcome) in batch.transfers.drain(..) {
-            self.check_transfer(rank, &job, outcome);
-        }
-        let is_ordered = self.ranks[rank].setup.config.queues.len() == 1;
-        let contents: Vec<_> =
-            batch.arrivals.iter().map(|arrival| arrival.view.contents()).collect();
-        let mut callbacks = Vec::new();
-        for (arrival, bytes) in batch.arrivals.iter().zip(&contents) {
-            let from = self.transport(rank).name_of(arrival.peer).rank as usize;
-            if !self.is_forged(from, rank) {
-                self.ledger.receive((from, rank), arrival.tag, bytes, is_ordered);
-                callbacks.push((from, arrival.tag, bytes.len()));
+        let transport = self.ranks[rank].transport.clone().expect("the rank is running");
+        let scope = Scope::core();
+        let events = transport.poll(|event| {
+            let _scope = Scope::simulator();
+            match event {
+                Event::Frame(frame) => self.receive(rank, frame, depth),
+                Event::Sent(_message, _) => self.ranks[rank].queued -= 1,
+                Event::Rma(job, outcome) => self.check_transfer(rank, &job, outcome),
+                Event::Failure(failure) => self.note_failure(rank, &failure),
+                Event::MemoryWanted => self.ranks[rank].wanted_memory = true,
             }
-        }
-        for (from, tag, bytes) in callbacks {
+        });
+        drop(scope);
+        self.ranks[rank].host.attend();
+        events > 0
+    }
+
+    fn receive(&mut self, rank: usize, frame: Frame<Simulated>, depth: usize) {
+        // SAFETY: the transport keeps its endpoints.
+        let endpoint = unsafe { &*frame.endpoint };
+        let (from, contents) = (endpoint.name().rank as usize, frame.payload.contents());
+        let is_ordered = self.ranks[rank].setup.config.queues.len() == 1;
+        let mut callbacks = Vec::new();
+        let (is_forged, ledger, found) =
+            (self.is_forged(from, rank), &mut self.ledger, &mut callbacks);
+        let outcome = coalesced::for_each_message(frame.tag, &contents, |tag| {
+            Some(move |bytes: &[u8]| {
+                if !is_forged {
+                    ledger.receive((from, rank), tag, bytes, is_ordered);
+                    found.push((tag, bytes.len()));
+                }
+            })
+        });
+        outcome.unwrap_or_else(|error| self.call(rank, |it| it.reject(endpoint.id(), error)));
+        for (tag, bytes) in callbacks {
             let next = (rank + 1) % self.ranks.len();
             match tag {
                 _ if self.ranks[rank].is_closing => {}
@@ -329,25 +346,18 @@ impl World {
             }
             self.maybe_nest(rank, depth);
         }
-        let lent = Lent { batch, contents };
+        let lent = Lent { frame, from, contents };
         if self.random.percent(self.ranks[rank].setup.habits.keep_percent) {
             self.ranks[rank].kept.push(lent);
             self.ranks[rank].host.wake(Actor::Application);
         } else {
-            self.recycle(rank, lent);
+            self.release(rank, lent);
         }
-        true
     }
 
-    fn recycle(&mut self, rank: usize, Lent { batch, contents }: Lent) {
-        for (arrival, bytes) in batch.arrivals.iter().zip(contents) {
-            let from = self.transport(rank).name_of(arrival.peer).rank as usize;
-            let is_unchanged = arrival.view.contents() == bytes;
-            assert!(
-                is_unchanged || self.is_forged(from, rank),
-                "rank {rank}: a message changed as it was read"
-            );
-        }
-        self.call(rank, |transport| transport.recycle(batch));
+    fn release(&mut self, rank: usize, Lent { frame, from, contents }: Lent) {
+        let is_unchanged = frame.payload.contents() == contents || self.is_forged(from, rank);
+        assert!(is_unchanged, "rank {rank}: a message changed as it was read");
+        self.call(rank, |transport| transport.release(frame));
     }
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use device_model::{Lid, QpId, QpState};
-use mca_btl_verbs::protocol::fabric::{HandshakeBytes, Signal};
+use mca_btl_verbs::protocol::fabric::{AsyncEvent, PrivateData};
 use mca_btl_verbs::protocol::fault::Fault;
 
 use super::Kind;
@@ -19,7 +19,7 @@ const MPA_TIMEOUT_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy)]
 pub enum Notice {
-    Datagram(HandshakeBytes),
+    Datagram(PrivateData),
     /// For one end of an rdma_cm connection.
     Managed {
         end: End,
@@ -32,10 +32,10 @@ pub type End = (u64, bool);
 
 #[derive(Clone, Copy)]
 pub enum Message {
-    Request(HandshakeBytes),
-    Accept(HandshakeBytes),
+    Request(PrivateData),
+    Accept(PrivateData),
     Established,
-    Reject(Option<HandshakeBytes>),
+    Reject(Option<PrivateData>),
     Unreachable,
     Disconnect,
 }
@@ -43,12 +43,12 @@ pub enum Message {
 /// An end that still wants its events.
 #[derive(Clone, Copy)]
 pub struct Connection {
-    pub tag: u32,
+    pub context: u64,
     pub queue_pair: QpId,
     pub is_joined: bool,
 }
 
-pub struct Caller {
+pub struct ReplyTo {
     host: Rc<Host>,
     rail: usize,
     pub from: Lid,
@@ -56,12 +56,12 @@ pub struct Caller {
     end: Option<End>,
 }
 
-impl Caller {
+impl ReplyTo {
     pub fn take_end(&mut self) -> Option<End> {
-        self.end.take().inspect(|_| self.host.callers.set(self.host.callers.get() - 1))
+        self.end.take().inspect(|_| self.host.requests.set(self.host.requests.get() - 1))
     }
 
-    pub fn refuse(mut self, reply: &HandshakeBytes) {
+    pub fn reject(mut self, reply: &PrivateData) {
         match self.take_end() {
             Some(end) => self.host.tell(self.rail, self.from, end, Message::Reject(Some(*reply))),
             None => self.host.send_datagram(self.rail, self.from, reply),
@@ -69,7 +69,7 @@ impl Caller {
     }
 }
 
-impl Drop for Caller {
+impl Drop for ReplyTo {
     fn drop(&mut self) {
         let _scope = Scope::simulator();
         if let Some(end) = self.take_end() {
@@ -79,7 +79,7 @@ impl Drop for Caller {
 }
 
 impl Host {
-    pub fn send_datagram(&self, rail: usize, to: Lid, bytes: &HandshakeBytes) {
+    pub fn send_datagram(&self, rail: usize, to: Lid, bytes: &PrivateData) {
         let (from, network) = (self.rail(rail).lid, &mut *self.network.borrow_mut());
         let weather = network.weather;
         let copies = 1 + usize::from(network.random.percent(weather.datagram_repeat_percent));
@@ -147,18 +147,18 @@ impl Host {
 
     pub fn hear(self: &Rc<Self>, from: Lid, to: Lid, notice: Notice) {
         let rail = place_of(to).1;
-        let caller = |end| Some(Caller { host: Rc::clone(self), rail, from, end });
+        let reply_to = |end| Some(ReplyTo { host: Rc::clone(self), rail, from, end });
         match notice {
             Notice::Datagram(bytes) => {
-                self.raise(Signal::Handshake { rail, caller: caller(None), bytes });
+                self.raise(AsyncEvent::Handshake { rail, reply_to: reply_to(None), data: bytes });
             }
             Notice::Managed { end, message: Message::Request(bytes) } => {
                 self.time_out_if_stopped(from, to, end);
-                self.callers.set(self.callers.get() + 1);
-                let caller = caller(Some(end));
+                self.requests.set(self.requests.get() + 1);
+                let reply_to = reply_to(Some(end));
                 let backlog = self.network.borrow().weather.backlog;
-                if self.callers.get() <= backlog {
-                    self.raise(Signal::Handshake { rail, caller, bytes });
+                if self.requests.get() <= backlog {
+                    self.raise(AsyncEvent::Handshake { rail, reply_to, data: bytes });
                 }
             }
             Notice::Managed { end, message } => self.hear_managed(rail, from, end, message),
@@ -178,14 +178,15 @@ impl Host {
     fn hear_managed(&self, rail: usize, from: Lid, end: End, message: Message) {
         let is_iwarp = self.rail(rail).setup.kind == Kind::Iwarp;
         let connection = self.connections.borrow().get(&end).copied();
-        let Some(connection @ Connection { tag, queue_pair, .. }) = connection else {
+        let Some(connection @ Connection { context, queue_pair, .. }) = connection else {
             if let Message::Accept(_) = message {
                 let reply = if is_iwarp { Message::Disconnect } else { Message::Reject(None) };
                 self.tell(rail, from, end, reply);
             }
             return;
         };
-        let broken = |event| Signal::Broken { tag, fault: Fault::Event { event, status: 0 } };
+        let broken =
+            |event| AsyncEvent::Broken { context, fault: Fault::Event { event, status: 0 } };
         if matches!(message, Message::Reject(_) | Message::Unreachable) {
             self.connections.borrow_mut().remove(&end);
         }
@@ -193,10 +194,12 @@ impl Host {
             Message::Accept(bytes) => {
                 let joined = Connection { is_joined: true, ..connection };
                 self.connections.borrow_mut().insert(end, joined);
-                Signal::Handshake { rail, caller: None, bytes }
+                AsyncEvent::Handshake { rail, reply_to: None, data: bytes }
             }
-            Message::Established => Signal::Established { tag },
-            Message::Reject(Some(bytes)) => Signal::Handshake { rail, caller: None, bytes },
+            Message::Established => AsyncEvent::Established { context },
+            Message::Reject(Some(bytes)) => {
+                AsyncEvent::Handshake { rail, reply_to: None, data: bytes }
+            }
             Message::Reject(None) => broken("RDMA_CM_EVENT_REJECTED"),
             Message::Unreachable => broken("RDMA_CM_EVENT_UNREACHABLE"),
             Message::Disconnect => {
@@ -204,7 +207,7 @@ impl Host {
                     let device = &mut self.rail(rail).device;
                     device.modify_qp(queue_pair, QpState::Error, &Default::default()).unwrap();
                 }
-                Signal::Disconnected { tag }
+                AsyncEvent::Disconnected { context }
             }
             Message::Request(_) => unreachable!("a request has no connection yet"),
         });

@@ -5,15 +5,16 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use device_model::{CqId, Device, Event, Lid, QpId};
-use mca_btl_verbs::protocol::fabric::{Operation, Signal};
+use mca_btl_verbs::protocol::fabric::{AsyncEvent, Operation};
 use mca_btl_verbs::protocol::fault::{DeviceError, Fault};
 use rustc_hash::FxHashMap;
 
-use super::RailSetup;
 use super::connect::Connection;
 use super::fabric::Simulated;
+use super::heap::Scope;
 use super::memory::{AddressSpace, Lease};
 use super::network::{Actor, Alarms, Cable, Network, lid_of};
+use super::{RailSetup, World};
 
 /// How often a device that has been active looks at its retry timers.
 const RETRY_CHECK_NS: u64 = 100_000_000;
@@ -28,18 +29,19 @@ pub struct Work {
     pub calls: u64,
     pub fallible_calls: u64,
     pub buffer_reads: u64,
-    pub doorbells: u64,
-    pub helper_wakes: u64,
+    pub posts: u64,
+    /// Calls of the helper thread.
+    pub serves: u64,
 }
 
 /// The buffers that a queue pair has been given, oldest first.
 #[derive(Default)]
 pub struct Loans {
-    pub tag: u32,
+    pub context: u64,
     /// Each with whether it is signaled.
     pub sends: VecDeque<(bool, Option<Lease>)>,
     pub receives: VecDeque<(u64, Lease)>,
-    pub is_halted: bool,
+    pub is_stopped: bool,
 }
 
 pub struct Rail {
@@ -64,18 +66,25 @@ pub struct Host {
     pub is_listening: Cell<bool>,
     /// Until then the process's threads do not run. Its kernel and its devices do.
     pub stopped_until_ns: Cell<u64>,
-    pub signals: RefCell<VecDeque<Signal<Simulated>>>,
-    /// Signals are announced once, however many the helper then leaves unread.
+    pub events: RefCell<VecDeque<AsyncEvent<Simulated>>>,
+    /// Events are announced once, however many the helper then leaves unread.
     pub has_news: Cell<bool>,
     /// Whether registrations fail, as when the application has used up the limit.
     pub refuses_memory: Cell<bool>,
     pub connections: RefCell<FxHashMap<(u64, bool), Connection>>,
     /// Requests that have come by rdma_cm, and that nobody has answered.
-    pub callers: Cell<usize>,
+    pub requests: Cell<usize>,
     /// The application's memory that allows atomics: each word's address and keys.
     pub atomic_words: RefCell<Vec<(u64, Vec<u32>)>>,
     pub work: Cell<Work>,
-    pub has_unsubmitted: Cell<bool>,
+    /// Whether every post of a receive fails.
+    pub refuses_receives: Cell<bool>,
+    /// Whether the next completion is lost.
+    pub loses_a_completion: Cell<bool>,
+    /// iWARP connections that were closed in order, which waits for the peer's TCP.
+    pub orderly_closes: Cell<usize>,
+    /// Set while the helper thread runs, for its verbs to pause in.
+    pub serving: Cell<Option<*mut World>>,
     pub failing_call: Cell<Option<u64>>,
     pub forger: RefCell<Option<Forger>>,
     complaint: Cell<Option<&'static str>>,
@@ -106,14 +115,17 @@ impl Host {
             space,
             is_listening: Cell::new(false),
             stopped_until_ns: Cell::new(0),
-            signals: RefCell::default(),
+            events: RefCell::default(),
             has_news: Cell::default(),
             refuses_memory: Cell::default(),
             connections: RefCell::default(),
-            callers: Cell::new(0),
+            requests: Cell::new(0),
             atomic_words: RefCell::default(),
             work: Cell::default(),
-            has_unsubmitted: Cell::new(false),
+            refuses_receives: Cell::default(),
+            loses_a_completion: Cell::default(),
+            orderly_closes: Cell::default(),
+            serving: Cell::default(),
             failing_call: Cell::new(None),
             forger: RefCell::new(None),
             complaint: Cell::new(None),
@@ -128,6 +140,18 @@ impl Host {
         let mut work = self.work.get();
         change(&mut work);
         self.work.set(work);
+    }
+
+    /// Counts a call of the fabric, whose own allocations are not the transport's.
+    pub fn enter(&self) -> Scope {
+        self.count(|work| work.calls += 1);
+        Scope::simulator()
+    }
+
+    pub fn may_fail(&self, call: &'static str) -> Result<(), DeviceError> {
+        self.count(|work| work.fallible_calls += 1);
+        let fails = self.failing_call.get() == Some(self.work.get().fallible_calls);
+        if fails { Err(DeviceError { call, errno: libc::EINVAL }) } else { Ok(()) }
     }
 
     /// Fails the test from a destructor, which must not panic.
@@ -149,9 +173,9 @@ impl Host {
         network.set_alarm(&self.alarms, self.rank, actor, at_ns);
     }
 
-    pub fn raise(&self, signal: Signal<Simulated>) {
+    pub fn raise(&self, event: AsyncEvent<Simulated>) {
         if self.is_listening.get() {
-            self.signals.borrow_mut().push_back(signal);
+            self.events.borrow_mut().push_back(event);
             self.has_news.set(true);
             self.wake(Actor::Helper);
         }
@@ -172,7 +196,6 @@ impl Host {
     /// After anything has run here: fails on a broken rule, and passes on the devices' events.
     pub fn attend(&self) {
         assert_eq!(self.complaint.get(), None, "rank {}", self.rank);
-        assert!(!self.has_unsubmitted.get(), "rank {} left requests unsubmitted", self.rank);
         for (index, rail) in self.rails.iter().enumerate() {
             let rail = &mut *rail.borrow_mut();
             if rail.device.has_work() {
@@ -181,7 +204,7 @@ impl Host {
             if rail.device.has_news() {
                 assert_eq!(rail.device.take_violations(), [], "rank {}", self.rank);
                 while let Some(event) = rail.device.next_event() {
-                    rail.interpret(index, event).into_iter().for_each(|signal| self.raise(signal));
+                    rail.interpret(index, event).into_iter().for_each(|event| self.raise(event));
                 }
             }
         }
@@ -200,17 +223,17 @@ impl Host {
 }
 
 impl Rail {
-    fn interpret(&mut self, rail: usize, event: Event) -> Option<Signal<Simulated>> {
-        let tag = |id| self.queue_pairs.get(&id).map(|loans| loans.tag);
+    fn interpret(&mut self, rail: usize, event: Event) -> Option<AsyncEvent<Simulated>> {
+        let context = |id| self.queue_pairs.get(&id).map(|loans| loans.context);
         match event {
             Event::Completion(queue) => {
                 self.arm(queue);
-                Some(Signal::Service { rail })
+                Some(AsyncEvent::Service { rail })
             }
-            Event::LastWqeReached(id) => Some(Signal::Drained { tag: tag(id)? }),
+            Event::LastWqeReached(id) => Some(AsyncEvent::LastWqeReached { context: context(id)? }),
             Event::QpFatal(id) | Event::QpAccessError(id) => {
                 let fault = Fault::Event { event: "queue pair error", status: 0 };
-                Some(Signal::Broken { tag: tag(id)?, fault })
+                Some(AsyncEvent::Broken { context: context(id)?, fault })
             }
             Event::CqError(_) | Event::SrqLimitReached(_) => panic!("unexpected {event:?}"),
         }

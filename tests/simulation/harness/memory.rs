@@ -7,6 +7,7 @@ use std::rc::Rc;
 use device_model::{Access, Region, Sge};
 use mca_btl_verbs::protocol::fabric::{self, MAX_RAILS, Remote};
 use mca_btl_verbs::protocol::fault::DeviceError;
+use mca_btl_verbs::protocol::wire::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::heap::Scope;
@@ -190,6 +191,39 @@ impl View {
         self.block.read(self.range.start, &mut bytes);
         bytes
     }
+
+    pub fn fill(self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.range.len());
+        self.block.write(self.range.start, bytes);
+    }
+}
+
+/// A piece of the application's.
+#[derive(Clone)]
+pub struct Registered(pub Rc<Piece>);
+
+impl fabric::Memory for Registered {
+    fn store(&self, value: u64) {
+        self.0.area.write(0, &value.to_ne_bytes());
+    }
+}
+
+impl Bytes for Piece {
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        assert!(!self.is_posted(), "a buffer was read while it was posted");
+        self.area.host.count(|work| work.buffer_reads += 1);
+        self.area.block.read(self.locate(offset..offset + into.len()).start, into);
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(!self.is_posted(), "a buffer was written while it was posted");
+        self.area.block.write(self.locate(offset..offset + bytes.len()).start, bytes);
+    }
+
+    fn zero(&mut self, range: Range<usize>) {
+        let _scope = Scope::simulator();
+        self.write(range.start, &vec![0; range.len()]);
+    }
 }
 
 impl fabric::Buffer for Piece {
@@ -197,22 +231,6 @@ impl fabric::Buffer for Piece {
 
     fn capacity(&self) -> usize {
         self.span.len()
-    }
-
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(!self.is_posted(), "a buffer was touched while it was posted");
-        // SAFETY: pieces do not overlap, and no device runs while the transport does.
-        unsafe { std::slice::from_raw_parts_mut(self.area.block.at(&self.span), self.span.len()) }
-    }
-
-    fn read(&self, offset: usize, into: &mut [u8]) {
-        assert!(!self.is_posted(), "a buffer was read while it was posted");
-        self.area.host.count(|work| work.buffer_reads += 1);
-        self.area.block.read(self.locate(offset..offset + into.len()).start, into);
-    }
-
-    fn zero(&mut self, range: Range<usize>) {
-        self.bytes_mut()[range].fill(0);
     }
 
     fn view(&self, range: Range<usize>) -> View {

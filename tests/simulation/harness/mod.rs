@@ -1,12 +1,13 @@
 //! The simulator: real transports on modelled devices, in one thread, on a virtual clock.
 //!
 //! A [`World`] is a pure function of its [`Setup`]. From the bottom up: `network` carries packets
-//! and keeps time; `host`, `memory`, `queues`, `connect` and `fabric` put the `Fabric` on the
-//! device model; `application` uses a transport as ob1 does; `ledger` checks what comes out.
+//! and keeps time; `host`, `memory`, `queues`, `connect`, `handles` and `fabric` put the `Fabric`
+//! on the device model; `application` uses a transport as ob1 does; `ledger` checks what comes out.
 
 mod application;
 mod connect;
 mod fabric;
+mod handles;
 pub mod heap;
 mod host;
 mod ledger;

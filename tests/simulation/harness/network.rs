@@ -37,6 +37,8 @@ pub struct Weather {
     /// Requests that rdma_cm keeps for a listener. It rejects any more.
     pub backlog: usize,
     pub is_routed: bool,
+    /// The chance that everything else runs on while the helper thread is in a verb.
+    pub verb_pause_percent: usize,
 }
 
 impl Default for Weather {
@@ -50,6 +52,7 @@ impl Default for Weather {
             datagram_repeat_percent: 0,
             backlog: 1024,
             is_routed: false,
+            verb_pause_percent: 0,
         }
     }
 }
@@ -162,7 +165,7 @@ impl Network {
     /// Moves the clock to the next event, or to `limit_ns` if that comes first.
     pub fn advance(&mut self, limit_ns: u64) -> Option<Event> {
         let Some(&Reverse((at_ns, _, key))) = self.due.peek().filter(|e| e.0.0 <= limit_ns) else {
-            self.now_ns = limit_ns;
+            self.now_ns = limit_ns.max(self.now_ns);
             return None;
         };
         self.due.pop();

@@ -1,9 +1,10 @@
 //! Handles to queues and queue pairs, which free themselves in any order.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use device_model::{self as model, CqId, Lid, QpAttributes, QpId, QpState, SrqId};
-use mca_btl_verbs::protocol::fabric::{HandshakeBytes, Terms};
+use mca_btl_verbs::protocol::fabric::{self, PrivateData};
 
 use super::Kind;
 use super::connect::{Connection, End, Message};
@@ -12,7 +13,7 @@ use super::host::Host;
 
 /// A queue on a device, destroyed with the last queue pair that uses it.
 pub struct Queue {
-    host: Rc<Host>,
+    pub host: Rc<Host>,
     pub rail: usize,
     id: QueueId,
 }
@@ -57,45 +58,46 @@ pub struct QueuePair {
     pub host: Rc<Host>,
     pub rail: usize,
     pub id: QpId,
-    pub tag: u32,
-    pub handshake: Option<(Lid, Handshake)>,
+    pub context: u64,
+    pub handshake: Cell<Option<(Lid, Handshake)>>,
     pub _queues: Vec<Rc<Queue>>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Handshake {
     /// The last step that was sent.
-    Datagrams(HandshakeBytes),
+    Datagrams(PrivateData),
     Managed(End),
 }
 
 impl QueuePair {
-    pub fn send_step(&mut self, to: Lid, step: &HandshakeBytes) {
-        self.handshake = Some((to, Handshake::Datagrams(*step)));
+    pub fn send_step(&self, to: Lid, step: &PrivateData) {
+        self.handshake.set(Some((to, Handshake::Datagrams(*step))));
         self.host.send_datagram(self.rail, to, step);
     }
 
-    pub fn open_end(&mut self, to: Lid, end: End, message: Message) {
-        self.handshake = Some((to, Handshake::Managed(end)));
-        let connection = Connection { tag: self.tag, queue_pair: self.id, is_joined: !end.1 };
+    pub fn open_end(&self, to: Lid, end: End, message: Message) {
+        self.handshake.set(Some((to, Handshake::Managed(end))));
+        let connection =
+            Connection { context: self.context, queue_pair: self.id, is_joined: !end.1 };
         self.host.connections.borrow_mut().insert(end, connection);
         self.host.tell(self.rail, to, end, message);
     }
 
     /// A send that finds a per-peer queue empty fails at once, so that the test does.
-    pub fn connect(&self, to: Lid, terms: &Terms, passive: bool) {
+    pub fn connect(&self, to: Lid, agreed: &fabric::QpAttributes, passive: bool) {
         let rail = &mut *self.host.rail(self.rail);
-        let remote_qp = QpId(terms.remote_number);
+        let remote_qp = QpId(agreed.remote_number);
         let may_wait = self.host.network.borrow().sharers.contains(&(to, remote_qp));
-        assert!(terms.mtu_bytes <= rail.setup.mtu_bytes.into(), "the MTU is more than the port's");
+        assert!(agreed.mtu_bytes <= rail.setup.mtu_bytes.into(), "the MTU is more than the port's");
         let attributes = QpAttributes {
             remote_lid: to,
             remote_qp,
-            mtu_bytes: terms.mtu_bytes as u16,
-            send_psn: terms.local_psn,
-            receive_psn: terms.remote_psn,
-            max_reads: terms.read_depth,
-            max_remote_reads: terms.read_depth,
+            mtu_bytes: agreed.mtu_bytes as u16,
+            send_psn: agreed.local_psn,
+            receive_psn: agreed.remote_psn,
+            max_reads: agreed.read_depth,
+            max_remote_reads: agreed.read_depth,
             rnr_retry: if may_wait { model::RNR_RETRY_FOREVER } else { 0 },
             // iWARP leaves a silent peer to TCP, which waits longer than any test.
             timeout: if rail.setup.kind == Kind::Iwarp { 0 } else { 14 },
@@ -112,7 +114,7 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let _scope = Scope::simulator();
-        if let Some((to, Handshake::Managed(end))) = self.handshake {
+        if let Some((to, Handshake::Managed(end))) = self.handshake.get() {
             self.host.disconnect(self.rail, to, end);
         }
         let rail = &mut *self.host.rail(self.rail);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use device_model::{Profile, QpState};
 use mca_btl_verbs::protocol::config::{Config, EagerRdma, QueueSpec, Sharing};
-use mca_btl_verbs::protocol::fabric::Signal;
+use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::Fault;
 
 use super::{Habits, Kind, RailSetup, Random, RankSetup, Setup, Step, Weather, World, tag};
@@ -22,7 +22,7 @@ pub fn run(seed: u64, has_faults: bool) {
             config.connect_timeout = Duration::from_secs(8);
         });
     } else {
-        // When a rank leaves and its hang-up is lost, only a probe can tell those who wait for it.
+        // When a rank leaves and its disconnection is lost, only a probe can tell those who wait for it.
         setup = setup.config(|config| {
             config.probe_interval = Some(Duration::from_secs(10));
             // The worst weather can keep a live peer silent for longer than the default.
@@ -85,7 +85,7 @@ fn strike(random: &mut Random, world: &mut World) {
             let until_ns = world.now_ns() + random.scaled(400_000_000) as u64;
             return world.network.borrow_mut().outage_until_ns = until_ns;
         }
-        4 => host.raise(Signal::RailLost { rail, fault: Fault::DeviceLost("removed") }),
+        4 => host.raise(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost("removed") }),
         5 => {
             let rail = &mut *host.rail(rail);
             let ids: Vec<_> = rail.queue_pairs.keys().copied().collect();
@@ -93,7 +93,7 @@ fn strike(random: &mut Random, world: &mut World) {
                 let id = random.pick(&ids);
                 rail.device.modify_qp(id, QpState::Error, &Default::default()).unwrap();
                 let fault = Fault::Event { event: "fatal", status: 0 };
-                host.raise(Signal::Broken { tag: rail.queue_pairs[&id].tag, fault });
+                host.raise(AsyncEvent::Broken { context: rail.queue_pairs[&id].context, fault });
             }
         }
         _ => {
@@ -146,6 +146,7 @@ pub fn draw_weather(random: &mut Random) -> Weather {
         datagram_repeat_percent: random.pick(&[0, 30]),
         backlog: random.pick(&[4, 1024]),
         is_routed: false,
+        verb_pause_percent: random.pick(&[0, 20, 80]),
     }
 }
 
@@ -179,7 +180,7 @@ fn draw_config(random: &mut Random, sizes: &[usize]) -> Config {
         coalescing_threshold: random.pick(&[0, 1, 3]),
         software_atomics: random.percent(25),
         max_request_bytes: random.pick(&[4096, 1 << 30]),
-        send_slots: random.pick(&[4, 8, 30, 4096]),
+        send_cqes: random.pick(&[4, 8, 30, 4096]),
         send_pool_bytes: random.pick(&[0, 4096, 65_536, 8 << 20]),
         probe_interval: random
             .percent(15)

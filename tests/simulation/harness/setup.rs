@@ -1,9 +1,9 @@
 //! What a world is made of: ranks with their settings and ports, and the network's weather.
 
 use device_model::Profile;
-use mca_btl_verbs::protocol::card::{Link, Method, Port};
 use mca_btl_verbs::protocol::config::{Config, EagerRdma};
 use mca_btl_verbs::protocol::fabric::Capabilities;
+use mca_btl_verbs::protocol::wire::modex::{Link, Method, Port};
 use mca_btl_verbs::settings::parse_receive_queues;
 
 use super::Habits;

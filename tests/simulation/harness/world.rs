@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Write;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use device_model::QpId;
-use mca_btl_verbs::protocol::card::{Card, Name};
 use mca_btl_verbs::protocol::counters::Counters;
 use mca_btl_verbs::protocol::fault::{Failure, Fault, Loss};
-use mca_btl_verbs::protocol::{PeerId, Transport};
+use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name};
+use mca_btl_verbs::protocol::{EndpointHandle, Transport};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::application::{Lent, Program};
@@ -26,6 +27,7 @@ use super::{Random, RankSetup, Setup, Step};
 const PATIENCE: Duration = Duration::from_secs(300);
 /// The helper's period while anything waits.
 const TICK: Duration = Duration::from_millis(2);
+const MAX_VERB_TIME: Duration = Duration::from_micros(200);
 /// More events than this in one drive are a livelock.
 const MAX_EVENTS: u64 = 50_000_000;
 
@@ -43,17 +45,17 @@ pub struct Tally {
 }
 
 pub struct Rank {
-    // Batches are dropped before the transport that they point into.
+    // Frames are dropped before the transport that they point into.
     pub(super) kept: Vec<Lent>,
-    transport: Option<Transport<Simulated, Program>>,
+    pub(super) transport: Option<Rc<Transport<Simulated, Program>>>,
     window: Option<Rc<Area>>,
     pub host: Rc<Host>,
     pub setup: RankSetup,
-    pub card: Rc<Card>,
+    pub modex_entry: Rc<ModexEntry>,
     pub failures: Vec<Failure>,
     pub losses: Vec<Loss>,
     pub wanted_memory: bool,
-    pub(super) peers: FxHashMap<usize, PeerId>,
+    pub(super) peers: FxHashMap<usize, Arc<EndpointHandle<Simulated>>>,
     pub(super) plan: VecDeque<Step>,
     pub(super) computes_until_ns: u64,
     /// Messages and transfers that the transport has yet to hand back.
@@ -116,8 +118,8 @@ impl World {
             let transport = world.start(&host, setup).inspect_err(|_| host.assert_bare())?;
             world.ranks.push(Rank {
                 kept: Vec::new(),
-                card: Rc::new(transport.card().clone()),
-                transport: Some(transport),
+                modex_entry: Rc::new(transport.modex_entry().clone()),
+                transport: Some(Rc::new(transport)),
                 window: None,
                 host,
                 setup: setup.clone(),
@@ -161,18 +163,18 @@ impl World {
     }
 
     pub fn counters(&self, rank: usize) -> Counters {
-        self.transport(rank).counters().clone()
+        self.transport(rank).counters()
     }
 
-    /// Does something with a rank's transport, as if under its lock.
+    /// Does something with a rank's transport.
     pub fn call<T>(
         &mut self,
         rank: usize,
-        call: impl FnOnce(&mut Transport<Simulated, Program>) -> T,
+        call: impl FnOnce(&Transport<Simulated, Program>) -> T,
     ) -> T {
         let rank = &mut self.ranks[rank];
         let scope = Scope::core();
-        let result = call(rank.transport.as_mut().expect("the rank is running"));
+        let result = call(rank.transport.as_ref().expect("the rank is running"));
         drop(scope);
         rank.host.attend();
         result
@@ -234,6 +236,9 @@ impl World {
                     Actor::Helper | Actor::Application if is_running && now_ns < resumes_ns => {
                         return self.ranks[rank].host.wake_at(actor, resumes_ns);
                     }
+                    Actor::Helper if self.ranks[rank].host.serving.get().is_some() => {
+                        return self.ranks[rank].host.wake(actor);
+                    }
                     Actor::Devices => self.ranks[rank].host.step_devices(),
                     Actor::RetryTimers => self.ranks[rank].host.check_retry_timers(now_ns),
                     Actor::Helper if is_running => {
@@ -262,12 +267,16 @@ impl World {
     }
 
     /// Runs the helper thread, and says whether that was plainly more than an idle tick.
-    pub fn serve(&mut self, rank: usize, now_ns: u64) -> bool {
+    fn serve(&mut self, rank: usize, now_ns: u64) -> bool {
         let before = self.counters(rank);
         let host = Rc::clone(&self.ranks[rank].host);
-        let has_signals = host.has_news.take();
+        let has_events = host.has_news.take();
         let now = Duration::from_nanos(now_ns);
-        let next = self.call(rank, |transport| transport.serve(now, has_signals));
+        let transport = self.ranks[rank].transport.clone().expect("the rank is running");
+        host.count(|work| work.serves += 1);
+        host.serving.set(Some(self));
+        let next = (Scope::core(), transport.serve(now, has_events)).1;
+        host.serving.set(None);
         self.note_losses(rank);
         if let Some(next) = next {
             host.wake_at(Actor::Helper, next.as_nanos() as u64);
@@ -275,31 +284,17 @@ impl World {
         if host.has_news.get() {
             host.wake(Actor::Helper);
         }
-        has_signals || next != Some(now + TICK) || *self.transport(rank).counters() != before
+        has_events || next != Some(now + TICK) || self.counters(rank) != before
     }
 
-    /// Runs all but one rank's own threads, which are the caller's, for as long as `goes_on` and
-    /// until `limit_ns` at most. Stops early, and says so, when that rank's helper is due.
-    pub fn run_around(
-        &mut self,
-        rank: usize,
-        limit_ns: u64,
-        goes_on: impl Fn(&Self) -> bool,
-    ) -> bool {
-        while goes_on(self) {
-            let Some(event) = self.network.borrow_mut().advance(limit_ns) else { break };
-            match event {
-                Event::Alarm(of, actor @ (Actor::Helper | Actor::Application)) if of == rank => {
-                    if self.ranks[rank].host.alarms.ring(actor, self.now_ns())
-                        && actor == Actor::Helper
-                    {
-                        return true;
-                    }
-                }
-                event => self.handle(event),
-            }
+    /// Lets a few events happen, as they do while a helper thread is in a verb.
+    pub(super) fn run_during_verb(&mut self) {
+        let percent = self.network.borrow().weather.verb_pause_percent;
+        if percent > 0 && self.random.percent(percent) {
+            self.ranks.iter().for_each(|rank| rank.host.attend());
+            let mut left = 0..=self.random.scaled(20);
+            self.run_within(MAX_VERB_TIME, |_| left.next().is_none());
         }
-        false
     }
 
     /// Lets this many events happen, or as many as a second has.
@@ -308,7 +303,7 @@ impl World {
         self.run_within(Duration::from_secs(1), |_| left.next().is_none());
     }
 
-    /// Opens the first message lane between two ranks.
+    /// Opens the first message queue pair between two ranks.
     pub fn connect(&mut self, rank: usize, to: usize) {
         self.plan(rank, [Step::send(to, 8)]);
         self.assert_whole();
@@ -413,6 +408,10 @@ impl World {
     fn exit_if_closed(&mut self, rank: usize) {
         let state = &self.ranks[rank];
         if state.is_closing && state.is_done() && self.transport(rank).is_closed() {
+            // Finalize waits for the helper thread.
+            if state.host.serving.get().is_some() {
+                return state.host.wake(Actor::Application);
+            }
             self.note_losses(rank);
             self.exit(rank);
         }
@@ -422,6 +421,7 @@ impl World {
         let rank = &mut self.ranks[rank];
         rank.host.is_listening.set(false);
         rank.kept.clear();
+        rank.peers.clear();
         rank.transport = None;
         rank.host.attend();
     }
@@ -431,7 +431,7 @@ impl World {
         self.victims.insert(rank);
     }
 
-    /// Ends a process with no goodbye. Its kernel still closes its rdma_cm connections.
+    /// Ends a process with no word. Its kernel still closes its rdma_cm connections.
     pub fn kill(&mut self, rank: usize) {
         self.victims.insert(rank);
         (0..self.ranks.len()).for_each(|to| self.ledger.excuse((rank, to)));
@@ -460,15 +460,14 @@ impl World {
         let transport = self.start(&host, &setup).expect("the transport starts again");
         self.ledger.forget(rank);
         let state = &mut self.ranks[rank];
-        state.card = Rc::new(transport.card().clone());
-        state.transport = Some(transport);
+        state.modex_entry = Rc::new(transport.modex_entry().clone());
+        state.transport = Some(Rc::new(transport));
         state.is_closing = false;
-        state.peers.clear();
     }
 
     /// Finishes the work, and checks that a flush makes every pool whole.
     pub fn assert_whole(&mut self) {
-        // A late handshake or a burial may still be waiting for its timer.
+        // A late handshake or a queue pair's end may still be waiting for its timer.
         for _ in 0..PATIENCE.as_secs() {
             self.settle();
             for rank in self.running() {

@@ -2,36 +2,39 @@
 
 use std::ops::Range;
 
-use mca_btl_verbs::protocol::card::{Card, Name};
+use mca_btl_verbs::protocol::eager_rdma::{self, RingReader};
 use mca_btl_verbs::protocol::fabric::{Buffer, Remote};
-use mca_btl_verbs::protocol::frame::{Control, Header, OWN_TAG};
-use mca_btl_verbs::protocol::hello::Hello;
-use mca_btl_verbs::protocol::ring::{self, RingReader};
-use mca_btl_verbs::protocol::{pack, pairing};
+use mca_btl_verbs::protocol::pairing;
+use mca_btl_verbs::protocol::wire::frame::{Control, Header, OWN_TAG};
+use mca_btl_verbs::protocol::wire::handshake::CmMessage;
+use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name};
+use mca_btl_verbs::protocol::wire::{Bytes, coalesced};
 use mca_btl_verbs::settings::{parse_receive_queues, receive_queues_text};
 
 pub const RING_BYTES: usize = 4096;
 
 /// Ordinary memory. Any access outside it panics.
-pub struct Bytes(pub Vec<u8>);
+pub struct Plain(pub Vec<u8>);
 
-impl Buffer for Bytes {
+impl Bytes for Plain {
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        self.0.read(offset, into);
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.0.write(offset, bytes);
+    }
+
+    fn zero(&mut self, range: Range<usize>) {
+        self.0.zero(range);
+    }
+}
+
+impl Buffer for Plain {
     type View = Vec<u8>;
 
     fn capacity(&self) -> usize {
         self.0.len()
-    }
-
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-
-    fn read(&self, offset: usize, into: &mut [u8]) {
-        into.copy_from_slice(&self.0[offset..][..into.len()]);
-    }
-
-    fn zero(&mut self, range: Range<usize>) {
-        self.0[range].fill(0);
     }
 
     fn view(&self, range: Range<usize>) -> Vec<u8> {
@@ -47,25 +50,25 @@ fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {
     std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
 }
 
-// Each of these says whether the parser took the bytes.
+// Each of these but `header` says whether the parser took the bytes.
 
-pub fn card(bytes: &[u8]) -> bool {
-    let Ok(card) = Card::decode(bytes) else { return false };
-    assert_eq!(card.encode(), bytes);
-    assert!(card.ports.iter().all(|port| !port.to_string().contains(char::is_control)));
-    let side = (Name::default(), &card);
+pub fn modex_entry(bytes: &[u8]) -> bool {
+    let Ok(modex_entry) = ModexEntry::decode(bytes) else { return false };
+    assert_eq!(modex_entry.encode(), bytes);
+    assert!(modex_entry.ports.iter().all(|port| !port.to_string().contains(char::is_control)));
+    let side = (Name::default(), &modex_entry);
     assert!(!pairing::pair(side, side).expect("a process reaches itself").is_empty());
     true
 }
 
-pub fn hello(bytes: &[u8]) -> bool {
+pub fn handshake(bytes: &[u8]) -> bool {
     let bytes = padded(bytes);
-    Hello::decode(&bytes).inspect(|hello| assert_eq!(hello.encode(), bytes)).is_ok()
+    CmMessage::decode(&bytes).inspect(|message| assert_eq!(message.encode(), bytes)).is_ok()
 }
 
-pub fn header(bytes: &[u8]) -> bool {
-    let bytes = padded(bytes);
-    Header::decode(bytes).inspect(|header| assert_eq!(header.encode(), bytes)).is_ok()
+pub fn header(bytes: &[u8]) {
+    let header = Header::decode(padded(bytes));
+    assert_eq!(Header::decode(header.encode()), header);
 }
 
 pub fn control(bytes: &[u8]) -> bool {
@@ -74,31 +77,35 @@ pub fn control(bytes: &[u8]) -> bool {
     true
 }
 
-pub fn pack(bytes: &[u8]) -> bool {
+pub fn coalesced(bytes: &[u8]) -> bool {
     let mut end = 0;
-    let outcome = pack::read(&Bytes(bytes.to_vec()), 0..bytes.len(), |tag, message| {
-        assert!(tag != OWN_TAG && message.start.is_multiple_of(8));
-        assert!(end < message.start && message.end <= bytes.len());
-        end = message.end;
+    let check = |message: &[u8]| {
+        let start = message.as_ptr().addr() - bytes.as_ptr().addr();
+        assert!(start.is_multiple_of(8) && end < start);
+        end = start + message.len();
+    };
+    let outcome = coalesced::for_each_message(OWN_TAG, bytes, |tag| {
+        assert_ne!(tag, OWN_TAG);
+        Some(check)
     });
-    outcome.inspect(|()| assert_eq!(end, bytes.len())).is_ok()
+    outcome.inspect(|()| assert!(bytes.len() - end < 8)).is_ok()
 }
 
 /// Reads a ring that starts with these bytes.
-pub fn ring(bytes: &[u8], checksum_key: Option<u64>) -> bool {
+pub fn ring(bytes: &[u8], has_checksum: bool) -> bool {
     let mut memory = bytes.to_vec();
-    memory.resize(ring::buffer_bytes(RING_BYTES), 0);
-    let mut reader = RingReader::new(Bytes(memory), RING_BYTES, checksum_key);
-    while let Ok(Some(record)) = reader.peek() {
-        assert!(record.payload.start.is_multiple_of(8));
-        assert!(record.payload.end < reader.buffer().capacity());
-        reader.consume(&record);
+    memory.resize(eager_rdma::buffer_bytes(RING_BYTES), 0);
+    let mut reader = RingReader::new(Plain(memory), RING_BYTES, has_checksum, 0);
+    while let Some((_, payload)) = reader.take() {
+        assert!(payload.start.is_multiple_of(8));
+        assert!(payload.end < reader.buffer().capacity());
     }
     let read_bytes = reader.dirty_bytes();
     assert!(read_bytes <= RING_BYTES);
+    let is_sound = reader.check().is_ok();
     reader.clear();
     assert!(reader.buffer().0[..read_bytes].iter().all(|&byte| byte == 0));
-    read_bytes > 0
+    read_bytes > 0 && is_sound
 }
 
 pub fn receive_queues(bytes: &[u8]) -> bool {

@@ -2,15 +2,17 @@
 
 mod checks;
 
-use mca_btl_verbs::protocol::card::{Card, WIRE_VERSION};
+use mca_btl_verbs::protocol::eager_rdma::{self, RingReader, RingWriter};
 use mca_btl_verbs::protocol::fabric::{Atomic, Buffer, Remote};
-use mca_btl_verbs::protocol::fault::WireError;
-use mca_btl_verbs::protocol::frame::{self, Control, Grant, Header, PAYLOAD_OFFSET, RingOffer};
-use mca_btl_verbs::protocol::hello::{Hello, Offer, Step};
-use mca_btl_verbs::protocol::pack;
-use mca_btl_verbs::protocol::ring::{self, RingReader, RingWriter};
+use mca_btl_verbs::protocol::wire::coalesced::{self, Coalesced};
+use mca_btl_verbs::protocol::wire::frame::{
+    self, Control, Credits, Header, PAYLOAD_OFFSET, RingOffer,
+};
+use mca_btl_verbs::protocol::wire::handshake::{CmKind, CmMessage, QpInfo};
+use mca_btl_verbs::protocol::wire::modex::ModexEntry;
+use mca_btl_verbs::protocol::wire::{VERSION, WireError, record};
 
-use self::checks::{Bytes, RING_BYTES};
+use self::checks::{Plain, RING_BYTES};
 use crate::harness::{Kind, RailSetup, Random};
 
 /// `check` must take what `draw` makes, and must refuse some of it once it is damaged.
@@ -37,15 +39,15 @@ fn noise(random: &mut Random, most_bytes: usize) -> Vec<u8> {
 }
 
 fn draw_header(random: &mut Random) -> Header {
-    let count = random.within(0..=Grant::MAX) as u8;
-    let grant = random.pick(&[Grant::Receives(count), Grant::RingUnits(count)]);
-    Header { sequence: random.word() as u16, tag: random.word() as u8, grant }
+    let count = random.within(0..=Credits::MAX);
+    let credits = random.pick(&[Credits::receives(count), Credits::ring_units(count)]);
+    Header { sequence: random.word() as u16, tag: random.word() as u8, credits }
 }
 
 #[test]
-fn cards_read_back_or_are_refused() {
+fn modex_entries_read_back_or_are_refused() {
     let draw = |random: &mut Random| {
-        let card = Card {
+        let modex_entry = ModexEntry {
             token: random.word(),
             software_atomics: random.percent(50),
             queue_bytes: (0..random.within(1..=8)).map(|_| random.word() as u32).collect(),
@@ -53,47 +55,50 @@ fn cards_read_back_or_are_refused() {
                 .map(|rail| RailSetup::new(random.pick(&Kind::ALL)).port(7, rail))
                 .collect(),
         };
-        assert_eq!(Card::decode(&card.encode()).as_ref(), Ok(&card));
-        card.encode()
+        assert_eq!(ModexEntry::decode(&modex_entry.encode()).as_ref(), Ok(&modex_entry));
+        modex_entry.encode()
     };
-    assert_robust(draw, checks::card);
+    assert_robust(draw, checks::modex_entry);
 }
 
 #[test]
 fn another_wire_version_is_named() {
-    let error = WireError::Version { ours: WIRE_VERSION, theirs: 200 };
-    assert_eq!((Card::decode(&[200]), Hello::decode(&[200; 56])), (Err(error), Err(error)));
+    let error = WireError::Version { ours: VERSION, theirs: 200 };
+    assert_eq!(
+        (ModexEntry::decode(&[200]), CmMessage::decode(&[200; 56])),
+        (Err(error), Err(error))
+    );
 }
 
 #[test]
 fn handshakes_read_back_or_are_refused() {
     let draw = |random: &mut Random| {
-        let hello = Hello {
-            version: WIRE_VERSION,
-            step: random.pick(&[Step::Request, Step::Accept, Step::Confirm, Step::HangUp]),
-            lane: random.word() as u8,
+        let message = CmMessage {
+            version: VERSION,
+            kind: random.pick(&[CmKind::Request, CmKind::Reply, CmKind::Disconnect]),
+            role: random.word() as u8,
             token: random.word().into(),
             job: (random.word() as u32).into(),
             rank: (random.word() as u32).into(),
             incarnation: (random.word() as u32).into(),
             serial: (random.word() as u32 | 1).into(),
             answers: (random.word() as u32).into(),
-            offer: Offer { mtu_log2: 10, max_request_log2: 30, read_depth: 1, ..Offer::default() },
+            qp: QpInfo { mtu_log2: 10, max_request_log2: 30, read_depth: 1, ..QpInfo::default() },
         };
-        assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
-        hello.encode().to_vec()
+        assert_eq!(CmMessage::decode(&message.encode()), Ok(message));
+        message.encode().to_vec()
     };
-    assert_robust(draw, checks::hello);
+    assert_robust(draw, checks::handshake);
 }
 
 #[test]
-fn headers_read_back_or_are_refused() {
-    let draw = |random: &mut Random| {
+fn headers_read_back() {
+    for seed in 0..3000 {
+        let random = &mut Random::new(seed);
         let header = draw_header(random);
-        assert_eq!(Header::decode(header.encode()), Ok(header));
-        header.encode().to_vec()
-    };
-    assert_robust(draw, checks::header);
+        assert_eq!(Header::decode(header.encode()), header);
+        checks::header(&random.word().to_le_bytes());
+    }
 }
 
 #[test]
@@ -103,10 +108,14 @@ fn controls_read_back_or_are_refused() {
         let at = Remote { address: random.word(), key: random.word() as u32 };
         let maybe = random.percent(50).then_some(second);
         let control = random.pick(&[
-            Control::Greeting,
-            Control::Goodbye,
+            Control::ReadyToReceive,
+            Control::Disconnect,
             Control::Credits { receives: first as u16, ring_units: second as u32 },
-            Control::RingOffer(RingOffer { start: at, bytes: first, checksum_key: maybe }),
+            Control::RingOffer(RingOffer {
+                start: at,
+                bytes: first,
+                has_checksum: maybe.is_some(),
+            }),
             Control::Atomic(at, Atomic::FetchAdd(first)),
             Control::Atomic(at, Atomic::CompareSwap { compare: first, swap: second }),
             Control::AtomicReply(maybe),
@@ -118,29 +127,31 @@ fn controls_read_back_or_are_refused() {
 }
 
 #[test]
-fn packs_read_back_or_are_refused() {
+fn coalesced_frames_read_back_or_are_refused() {
     let draw = |random: &mut Random| {
-        let messages: Vec<_> = (0..random.within(1..=20)).map(|_| noise(random, 100)).collect();
-        let (count, length) = pack::measure(messages.iter().map(Vec::len), 512);
-        let mut buffer = Bytes(vec![0xaa; length]);
-        pack::write(&mut buffer.0, 7, messages[..count].iter().map(Vec::as_slice));
-        let mut read = Vec::new();
-        pack::read(&buffer, 0..length, |_, message| read.push(buffer.view(message))).unwrap();
-        assert_eq!(read, messages[..count]);
-        buffer.0
+        let messages: Vec<_> = (0..random.within(2..=20)).map(|_| noise(random, 100)).collect();
+        let mut frame = Coalesced::new(512);
+        frame.start(7, usize::MAX);
+        let count = messages.iter().take_while(|message| frame.push(7, [message, &[]])).count();
+        let ((tag, bytes), mut read) = (frame.finish(), Vec::new());
+        let keep = |message: &[u8]| read.push(message.to_vec());
+        let outcome = coalesced::for_each_message(tag, bytes, |tag| (tag == 7).then_some(keep));
+        assert_eq!((outcome, &read[..]), (Ok(()), &messages[..count]));
+        bytes.to_vec()
     };
-    assert_robust(draw, checks::pack);
+    assert_robust(draw, checks::coalesced);
 }
 
 /// A ring's memory after these records have been written to it.
-fn written(records: &[(Header, Vec<u8>)], checksum_key: Option<u64>) -> Vec<u8> {
-    let offer = RingOffer { start: Remote::default(), bytes: RING_BYTES as u64, checksum_key };
-    let mut writer = RingWriter::accept(offer).unwrap();
-    let mut memory = vec![0; ring::buffer_bytes(RING_BYTES)];
+fn written(records: &[(Header, Vec<u8>)], has_checksum: bool) -> Vec<u8> {
+    let offer = RingOffer { start: Remote::default(), bytes: RING_BYTES as u64, has_checksum };
+    let mut writer = RingWriter::accept(offer, usize::MAX).unwrap();
+    let mut memory = vec![0; eager_rdma::buffer_bytes(RING_BYTES)];
     for (header, payload) in records {
         let mut frame = vec![0; frame::buffer_bytes(payload.len())];
         frame[PAYLOAD_OFFSET..][..payload.len()].copy_from_slice(payload);
-        let (range, to) = writer.seal(&mut frame, payload.len(), *header);
+        let range = record::seal(&mut frame[..], payload.len(), *header, has_checksum);
+        let to = writer.advance(payload.len()).plus(range.start);
         memory[to.address as usize..][..range.len()].copy_from_slice(&frame[range]);
     }
     memory
@@ -148,19 +159,19 @@ fn written(records: &[(Header, Vec<u8>)], checksum_key: Option<u64>) -> Vec<u8> 
 
 #[test]
 fn ring_records_read_back_or_are_refused() {
-    for key in [None, Some(7)] {
+    for has_checksum in [false, true] {
         let draw = |random: &mut Random| {
-            let records = [(); 4].map(|()| (draw_header(random), noise(random, 900)));
-            let memory = written(&records, key);
-            let mut reader = RingReader::new(Bytes(memory.clone()), RING_BYTES, key);
+            let records = [0, 1, 2, 3]
+                .map(|sequence| (Header { sequence, ..draw_header(random) }, noise(random, 900)));
+            let memory = written(&records, has_checksum);
+            let mut reader = RingReader::new(Plain(memory.clone()), RING_BYTES, has_checksum, 0);
             for sent in records {
-                let record = reader.peek().unwrap().unwrap();
-                assert_eq!((record.header, reader.buffer().view(record.payload.clone())), sent);
-                reader.consume(&record);
+                let (header, payload) = reader.take().unwrap();
+                assert_eq!((header, reader.buffer().view(payload.clone())), sent);
             }
             memory
         };
-        assert_robust(draw, |bytes| checks::ring(bytes, key));
+        assert_robust(draw, |bytes| checks::ring(bytes, has_checksum));
     }
 }
 
@@ -168,19 +179,25 @@ fn ring_records_read_back_or_are_refused() {
 fn a_ring_record_is_not_taken_while_any_of_its_bytes_is_missing() {
     for seed in 0..100 {
         let random = &mut Random::new(seed);
-        let record = [(draw_header(random), noise(random, 600))];
-        let (ordered, checked) = (written(&record, None), written(&record, Some(seed)));
+        let record = [(Header { sequence: 0, ..draw_header(random) }, noise(random, 600))];
+        let (ordered, checked) = (written(&record, false), written(&record, true));
         for missing in (0..ordered.len()).filter(|&index| ordered[index] != 0) {
             let mut memory = ordered.clone();
             memory[missing..].fill(0);
-            let reader = RingReader::new(Bytes(memory), RING_BYTES, None);
-            assert!(matches!(reader.peek(), Ok(None)), "seed {seed}, from byte {missing}");
+            let mut reader = RingReader::new(Plain(memory), RING_BYTES, false, 0);
+            assert!(
+                reader.take().is_none() && reader.check().is_ok(),
+                "seed {seed}, from byte {missing}"
+            );
         }
         for missing in (0..checked.len()).filter(|&index| checked[index] != 0) {
             let mut memory = checked.clone();
             memory[missing] = 0;
-            let reader = RingReader::new(Bytes(memory), RING_BYTES, Some(seed));
-            assert!(matches!(reader.peek(), Ok(None)), "seed {seed}, byte {missing}");
+            let mut reader = RingReader::new(Plain(memory), RING_BYTES, true, 0);
+            assert!(
+                reader.take().is_none() && reader.check().is_ok(),
+                "seed {seed}, byte {missing}"
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use mca_btl_verbs::protocol::fabric::MAX_RAILS;
 const MAX_BYTES: u64 = 64 << 10;
 
 pub struct Introduction {
-    pub card: Vec<u8>,
+    pub modex_entry: Vec<u8>,
     pub window_address: u64,
     pub window_bytes: usize,
     pub window_keys: [u32; MAX_RAILS],
@@ -61,12 +61,12 @@ impl Meeting {
 
     pub fn exchange(&mut self, ours: &Introduction) -> Result<Introduction> {
         const STRANGER: &str = "the other side did not introduce itself as `btl-verbs check`";
-        let fields = (&ours.card, ours.window_address, ours.window_bytes, ours.window_keys);
+        let fields = (&ours.modex_entry, ours.window_address, ours.window_bytes, ours.window_keys);
         writeln!(self.stream, "{}", serde_json::to_string(&fields)?).context(STRANGER)?;
         let line = self.lines.recv_timeout(self.step_limit).ok().context(STRANGER)?;
-        let (card, window_address, window_bytes, window_keys) =
+        let (modex_entry, window_address, window_bytes, window_keys) =
             serde_json::from_str(&line).ok().context(STRANGER)?;
-        Ok(Introduction { card, window_address, window_bytes, window_keys })
+        Ok(Introduction { modex_entry, window_address, window_bytes, window_keys })
     }
 
     /// Tells the other side how the steps went here, if it is still listening.

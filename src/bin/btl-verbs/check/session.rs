@@ -1,14 +1,18 @@
 //! The plug-in's transport, driven by one thread that does the work of progress and of the helper.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use mca_btl_verbs::protocol::card::{Card, Name, Port};
 use mca_btl_verbs::protocol::config::Config;
 use mca_btl_verbs::protocol::fault::Fault;
-use mca_btl_verbs::protocol::{Action, Client, Outcome, PeerId, Transfer, Transport, pairing};
-use mca_btl_verbs::verbs::{self, Verbs};
+use mca_btl_verbs::protocol::wire::coalesced;
+use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name, Port};
+use mca_btl_verbs::protocol::{
+    Action, Client, EndpointHandle, Event, Outcome, RmaOperation, Transport, pairing,
+};
+use mca_btl_verbs::verbs::{self, Verbs, Waiter};
 
 use super::meeting::{Introduction, Meeting};
 use super::window::{self, Window};
@@ -31,6 +35,7 @@ pub struct Session {
     // Dropped first, so that no request outlives the window.
     transport: Transport<Verbs, Plain>,
     window: Window,
+    waiter: Waiter,
     name: Name,
     started: Instant,
     /// Messages that have arrived and not been checked. The peer may be a step ahead.
@@ -39,8 +44,8 @@ pub struct Session {
 }
 
 pub struct Peer {
-    id: PeerId,
-    token: u64,
+    endpoint: Arc<EndpointHandle<Verbs>>,
+    modex_entry: ModexEntry,
     theirs: Introduction,
     /// The ports that were paired. Messages take the first pair.
     pub paths: Vec<(Port, Port)>,
@@ -69,7 +74,7 @@ fn verify(received: &[u8], token: u64, bytes: usize) -> Result<()> {
 impl Session {
     pub fn new(fabric: Verbs, mut config: Config, is_listener: bool) -> Result<Self> {
         config.memlock_bytes = verbs::memlock_limit_bytes();
-        let registrar = fabric.registrar();
+        let (registrar, waiter) = (fabric.registrar(), fabric.waiter());
         let name = Name { job: 0, rank: is_listener.into() };
         let token = RandomState::new().hash_one(name);
         let transport = Transport::new(fabric, &config, name, token).map_err(explain)?;
@@ -79,14 +84,22 @@ impl Session {
             pattern(token, 1 << part_bytes.clamp(MIN_TRANSFER_BYTES, TRANSFER_BYTES).ilog2());
         let window = Window::new(&registrar, &source).map_err(explain)?;
         let started = Instant::now();
-        Ok(Self { transport, window, name, started, inbox: Vec::new(), finished_transfer: None })
+        Ok(Self {
+            transport,
+            window,
+            waiter,
+            name,
+            started,
+            inbox: Vec::new(),
+            finished_transfer: None,
+        })
     }
 
     pub fn introduction(&self) -> Introduction {
         let (window_address, window_keys) = self.window.offer();
         let window_bytes = self.window.part_bytes;
         Introduction {
-            card: self.transport.card().encode(),
+            modex_entry: self.transport.modex_entry().encode(),
             window_address,
             window_bytes,
             window_keys,
@@ -94,25 +107,30 @@ impl Session {
     }
 
     pub fn introduce(&mut self, theirs: Introduction) -> Result<Peer> {
-        let (ours, card) = (self.transport.card(), Card::decode(&theirs.card).map_err(explain)?);
+        let (ours, modex_entry) = (
+            self.transport.modex_entry(),
+            ModexEntry::decode(&theirs.modex_entry).map_err(explain)?,
+        );
         let name = Name { rank: 1 - self.name.rank, ..self.name };
-        let list =
-            |card: &Card| card.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(", ");
-        let pairs = pairing::pair((self.name, ours), (name, &card)).map_err(explain).with_context(
-            || format!("this host has {}, and the other {}", list(ours), list(&card)),
-        )?;
-        let paths = pairs.iter().map(|it| (ours.ports[it.local], card.ports[it.remote])).collect();
-        let message_bytes = ours.queue_bytes.last().min(card.queue_bytes.last());
+        let list = |modex_entry: &ModexEntry| {
+            modex_entry.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(", ")
+        };
+        let pairs =
+            pairing::pair((self.name, ours), (name, &modex_entry)).map_err(explain).with_context(
+                || format!("this host has {}, and the other {}", list(ours), list(&modex_entry)),
+            )?;
+        let paths =
+            pairs.iter().map(|it| (ours.ports[it.local], modex_entry.ports[it.remote])).collect();
+        let message_bytes = ours.queue_bytes.last().min(modex_entry.queue_bytes.last());
         let peer = Peer {
             message_bytes: message_bytes.map_or(0, |bytes| *bytes as usize),
             transfer_bytes: theirs.window_bytes.min(self.window.part_bytes),
-            id: self.transport.add_peer(name, &card).map_err(explain)?,
-            token: card.token,
+            endpoint: self.transport.add_endpoint(name, &modex_entry).map_err(explain)?,
+            modex_entry,
             theirs,
             paths,
         };
         ensure!(peer.transfer_bytes >= MIN_TRANSFER_BYTES, "the other host offers no memory");
-        self.transport.introduce(peer.id, Ok(card));
         Ok(peer)
     }
 
@@ -123,13 +141,14 @@ impl Session {
         bytes: usize,
         meeting: &mut Meeting,
     ) -> Result<()> {
-        self.transport.enqueue(peer.id, TAG, pattern(self.transport.card().token, bytes));
+        let message = pattern(self.transport.modex_entry().token, bytes);
+        self.transport.send(&peer.endpoint, TAG, message, None, |_| Ok(peer.modex_entry.clone()));
         // Messages of different sizes may take different queues, and overtake each other.
         let message = self.run_until(meeting, |this, _| {
             let index = this.inbox.iter().position(|message| message.len() == bytes)?;
             Some(this.inbox.swap_remove(index))
         })?;
-        verify(&message, peer.token, bytes)
+        verify(&message, peer.modex_entry.token, bytes)
     }
 
     pub fn put_and_get_back(&mut self, peer: &Peer, meeting: &mut Meeting) -> Result<()> {
@@ -139,12 +158,13 @@ impl Session {
             (Action::Put { bytes }, self.window.put_source()),
             (Action::Get { bytes }, self.window.get_target()),
         ] {
-            let transfer = Transfer { action, memory, remote_address, remote_keys };
-            self.transport.transfer(peer.id, transfer, ());
+            let operation =
+                RmaOperation { action, memory: Some(memory), remote_address, remote_keys };
+            self.transport.rma(&peer.endpoint, operation, (), |_| Ok(peer.modex_entry.clone()));
             let outcome = self.run_until(meeting, |this, _| this.finished_transfer.take())?;
             ensure!(outcome == Outcome::Done, "the other host became unreachable");
         }
-        verify(&self.window.fetched()[..bytes], self.transport.card().token, bytes)
+        verify(&self.window.fetched()[..bytes], self.transport.modex_entry().token, bytes)
     }
 
     /// Serves the peer until it too has passed, then closes.
@@ -161,10 +181,9 @@ impl Session {
         mut result: impl FnMut(&mut Self, bool) -> Option<T>,
     ) -> Result<T> {
         let (limit, started) = (meeting.step_limit, Instant::now());
-        let waiter = self.transport.fabric().waiter();
         loop {
-            let may_have_signals = waiter.wait(Some(POLL_INTERVAL));
-            self.transport.serve(self.started.elapsed(), may_have_signals);
+            let may_have_events = self.waiter.wait(Some(POLL_INTERVAL));
+            self.transport.serve(self.started.elapsed(), may_have_events);
             self.progress()?;
             if let Some(value) = result(self, meeting.peer_has_passed()?) {
                 return Ok(value);
@@ -175,16 +194,20 @@ impl Session {
 
     #[allow(unsafe_code)]
     fn progress(&mut self) -> Result<()> {
-        let Some(mut batch) = self.transport.progress() else { return Ok(()) };
-        for arrival in &batch.arrivals {
-            // SAFETY: an arrival's view is good until its batch is recycled.
-            self.inbox.push(unsafe { window::copy(arrival.view) });
-        }
-        if let Some(((), outcome)) = batch.transfers.pop() {
-            self.finished_transfer = Some(outcome);
-        }
-        let failure = batch.failures.pop();
-        self.transport.recycle(batch);
-        failure.map_or(Ok(()), |failure| Err(explain(failure.fault)))
+        let mut outcome = Ok(());
+        self.transport.poll(|event| match event {
+            Event::Frame(frame) => {
+                // SAFETY: a frame's view is good until it is released.
+                let payload = unsafe { window::copy(frame.payload) };
+                let keep = |message: &[u8]| self.inbox.push(message.to_vec());
+                let read = coalesced::for_each_message(frame.tag, &payload, |_| Some(keep));
+                read.unwrap_or_else(|error| outcome = Err(explain(error)));
+                self.transport.release(frame);
+            }
+            Event::Rma((), finished) => self.finished_transfer = Some(finished),
+            Event::Failure(failure) => outcome = Err(explain(failure.fault)),
+            Event::Sent(..) | Event::MemoryWanted => {}
+        });
+        outcome
     }
 }

@@ -1,10 +1,10 @@
 //! The host's side: its ports, and what the locked-memory limit leaves of the pools.
 
-use mca_btl_verbs::protocol::budget::Plan;
-use mca_btl_verbs::protocol::card::Link;
 use mca_btl_verbs::protocol::config::Config;
 use mca_btl_verbs::protocol::fabric::Capabilities;
 use mca_btl_verbs::protocol::fault::RAISE_MEMLOCK;
+use mca_btl_verbs::protocol::plan::Plan;
+use mca_btl_verbs::protocol::wire::modex::Link;
 use mca_btl_verbs::settings::Settings;
 use mca_btl_verbs::verbs;
 

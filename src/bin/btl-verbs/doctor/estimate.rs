@@ -2,9 +2,8 @@
 
 use std::{fmt, fs};
 
-use mca_btl_verbs::protocol::MAX_LANES;
-use mca_btl_verbs::protocol::budget::{self, Plan};
 use mca_btl_verbs::protocol::fault::RAISE_MEMLOCK;
+use mca_btl_verbs::protocol::plan::{self, Plan};
 use mca_btl_verbs::verbs;
 use serde_json::{Value, json};
 
@@ -18,19 +17,19 @@ pub struct JobSize {
 
 impl JobSize {
     pub fn estimate(self, plan: &Plan, rails: usize) -> Estimate {
-        Estimate { job: self, rank: budget::estimate(plan, rails, self.ranks - self.per_node) }
+        Estimate { job: self, rank: plan::estimate(plan, rails, self.ranks - self.per_node) }
     }
 }
 
 pub struct Estimate {
     job: JobSize,
-    rank: budget::Estimate,
+    rank: plan::Estimate,
 }
 
 impl Estimate {
-    fn host(&self) -> budget::Estimate {
+    fn host(&self) -> plan::Estimate {
         let times = |count: usize| count.saturating_mul(self.job.per_node);
-        budget::Estimate {
+        plan::Estimate {
             queue_pairs: times(self.rank.queue_pairs),
             pinned_bytes: times(self.rank.pinned_bytes),
             driver_bytes: times(self.rank.driver_bytes),
@@ -39,7 +38,7 @@ impl Estimate {
 
     /// These are warnings, since in few jobs does every rank talk to every other.
     pub fn examine(&self, report: &mut Report) {
-        let bytes = |cost: budget::Estimate| cost.pinned_bytes.saturating_add(cost.driver_bytes);
+        let bytes = |cost: plan::Estimate| cost.pinned_bytes.saturating_add(cost.driver_bytes);
         if verbs::memlock_limit_bytes().is_some_and(|limit_bytes| bytes(self.rank) > limit_bytes) {
             let need = size(bytes(self.rank));
             let text =
@@ -51,14 +50,10 @@ impl Estimate {
             let [need, memory] = [bytes(self.host()), memory_bytes].map(size);
             report.warning("size", format!("this host may need {need}, and has {memory}"), remedy);
         }
-        if self.rank.queue_pairs > MAX_LANES {
-            let text = format!("a rank may need more queue pairs than its limit of {MAX_LANES}");
-            report.warning("size", text, remedy);
-        }
     }
 
     pub fn json(&self) -> Value {
-        let cost = |cost: budget::Estimate| {
+        let cost = |cost: plan::Estimate| {
             json!({
                 "queue_pairs": cost.queue_pairs,
                 "pinned_bytes": cost.pinned_bytes,

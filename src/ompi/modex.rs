@@ -1,0 +1,56 @@
+//! What the runtime knows of other processes: their modex entries, and Open MPI's records of them.
+
+use std::slice;
+
+use super::{report, sys};
+use crate::protocol::fault::Fault;
+use crate::protocol::wire::modex::{ModexEntry, Name};
+
+/// The component, whose name and version are the key of every process's entry.
+#[derive(Clone, Copy)]
+pub struct Modex(pub *const sys::mca_base_component_t);
+
+// SAFETY: the component is static, and only the parts that never change are read.
+unsafe impl Send for Modex {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Modex {}
+
+impl Modex {
+    pub fn publish(self, entry: &ModexEntry) {
+        let bytes = entry.encode();
+        // SAFETY: the component is static, and the bytes are copied.
+        let status = unsafe { sys::glue_publish(self.0, bytes.as_ptr(), bytes.len()) };
+        if status != sys::OPAL_SUCCESS {
+            report::die(&format!("cannot publish this rank's ports (runtime status {status})"));
+        }
+    }
+
+    /// May block.
+    #[cold]
+    pub fn fetch(self, name: Name) -> Result<ModexEntry, Fault> {
+        let mut count = 0;
+        // SAFETY: the component is static. The result is null, or `count` bytes that are ours to free.
+        unsafe {
+            let bytes = sys::glue_fetch(self.0, name.into(), &mut count);
+            if bytes.is_null() {
+                return Err(Fault::NoModexEntry);
+            }
+            let entry = ModexEntry::decode(slice::from_raw_parts(bytes, count));
+            libc::free(bytes.cast());
+            Ok(entry?)
+        }
+    }
+}
+
+/// Open MPI's record of a process, made now if it has none.
+pub fn proc_of(name: Name) -> *mut sys::opal_proc_t {
+    // SAFETY: only threads inside Open MPI come here, never the helper.
+    unsafe { sys::glue_proc_named(name.into()) }
+}
+
+pub fn host_of(name: Name) -> String {
+    let proc = proc_of(name);
+    // SAFETY: Open MPI keeps the record, and the text is ours to free.
+    let host = (!proc.is_null()).then(|| unsafe { sys::take_text(sys::glue_proc_host(proc)) });
+    host.flatten().unwrap_or_else(|| "an unknown host".into())
+}

@@ -1,0 +1,234 @@
+//! Sizes of queues and pools: the settings, cut to what the devices and the memlock limit allow.
+
+use super::config::{Config, EagerRdma, QueueSpec, RING_BYTES_RANGE, Sharing};
+use super::endpoint::MAX_SLOTS;
+use super::fabric::Capabilities;
+use super::fault::Fault;
+use super::qp::{self, CONTROL_RESERVE, SERVICE_DEPTH, eager_rdma, update_reserve};
+use super::rail;
+use super::wire::frame;
+
+/// Room in completion queues for processes that join the job later.
+const SPARE_PEERS: usize = 64;
+/// What an adapter's driver pins, roughly. Software devices pin nothing for these.
+const COMPLETION_BYTES: usize = 64;
+const QUEUE_PAIR_BYTES: usize = 64 << 10;
+/// The handshake's buffers, the scratch MR, and pages that slabs fill only in part.
+const RAIL_OVERHEAD_BYTES: usize = 96 << 10;
+/// The page size that the figures above allow for.
+const SMALL_PAGE_BYTES: usize = 4096;
+/// At this divisor nothing can shrink further.
+const MAX_DIVISOR: usize = 1 << 15;
+
+/// The sizes that a process runs with.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The settings, with queues, pools and rings cut to fit.
+    pub config: Config,
+    /// Entries in each rail's main completion queue.
+    pub completions: usize,
+    /// Entries in a rail's service completion queue.
+    pub service_completions: usize,
+    /// The puts and gets that can be on the short path at once.
+    pub slots: usize,
+    /// What the rails pin besides pools and rings, roughly.
+    pub overhead_bytes: usize,
+    /// Pools and rings stop growing here, if memory is limited.
+    pub pool_limit_bytes: Option<usize>,
+    /// What that leaves for registering the application's memory.
+    pub cache_limit_bytes: Option<usize>,
+    pub page_bytes: usize,
+}
+
+/// What a process needs once it has exchanged messages and transfers with every peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Estimate {
+    pub queue_pairs: usize,
+    /// The most that pools, receive queues and rings can grow to.
+    pub pinned_bytes: usize,
+    /// A guess at what an adapter's driver pins on top, for its queues.
+    pub driver_bytes: usize,
+}
+
+impl Plan {
+    /// Under a memlock limit, pools aim for five eighths of it and leave the rest to transfers.
+    pub fn fit(config: &Config, rails: &[Capabilities]) -> Result<Self, Fault> {
+        let whole = fit_devices(config, rails);
+        let Some(limit_bytes) = config.memlock_bytes else { return Ok(Self::of(whole, rails)) };
+        let need_bytes = |plan: &Self, peers: usize| pool_bytes(plan, peers) + plan.overhead_bytes;
+        let mut divisor = 1;
+        let mut plan = Self::of(whole.clone(), rails);
+        while need_bytes(&plan, config.expected_peers) > limit_bytes / 8 * 5
+            && divisor < MAX_DIVISOR
+        {
+            divisor *= 2;
+            plan = Self::of(shrink(&whole, divisor), rails);
+        }
+        // Few jobs talk to every peer, so only a limit too low for one is refused.
+        if need_bytes(&plan, 1) > limit_bytes {
+            return Err(Fault::Memlock { need_bytes: need_bytes(&plan, 1), limit_bytes });
+        }
+        let peers = config.expected_peers;
+        plan.pool_limit_bytes =
+            Some((pool_bytes(&plan, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
+        let driver_bytes = (estimate(&plan, rails.len(), peers).queue_pairs + 2) * QUEUE_PAIR_BYTES;
+        let reserved_bytes = need_bytes(&plan, peers) + driver_bytes.min(limit_bytes / 4);
+        plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(reserved_bytes));
+        Ok(plan)
+    }
+
+    fn of(config: Config, rails: &[Capabilities]) -> Self {
+        let max = least(rails, |rail| rail.max_completions);
+        let peers = config.expected_peers + SPARE_PEERS;
+        let receives = |queue: &QueueSpec| match queue.sharing {
+            Sharing::Shared { .. } => queue.depth,
+            Sharing::PerPeer { .. } => own_buffers(queue) * peers,
+        };
+        let slots = slots(&config, rails);
+        let wanted = slots + config.send_cqes + config.queues.iter().map(receives).sum::<usize>();
+        let completions = wanted.max(config.min_completions).min(max);
+        Self {
+            completions,
+            slots,
+            overhead_bytes: rails.len() * (RAIL_OVERHEAD_BYTES + completions * COMPLETION_BYTES),
+            service_completions: (SERVICE_DEPTH * peers).max(config.min_completions).min(max),
+            pool_limit_bytes: None,
+            cache_limit_bytes: None,
+            page_bytes: least(rails, |rail| rail.page_bytes),
+            config,
+        }
+    }
+}
+
+/// The cost of talking to `peers` others over `rails` ports.
+pub fn estimate(plan: &Plan, rails: usize, peers: usize) -> Estimate {
+    let queue_pairs = peers * (plan.config.queues.len() + rails);
+    // A peer's messages take one rail, and each rail that carries any has pools of its own.
+    // Under a memlock limit they share what one may have.
+    let further_rails =
+        if plan.pool_limit_bytes.is_some() { 0 } else { rails.min(peers).max(1) - 1 };
+    let further_bytes = further_rails * rail_pool_bytes(plan, peers);
+    Estimate {
+        queue_pairs,
+        pinned_bytes: pool_bytes(plan, peers) + further_bytes,
+        driver_bytes: queue_pairs * QUEUE_PAIR_BYTES + rails * plan.completions * COMPLETION_BYTES,
+    }
+}
+
+/// The buffers that a shared queue has once `peers` use it.
+pub fn shared_buffers(queue: &QueueSpec, peers: usize) -> usize {
+    let Sharing::Shared { initial, .. } = queue.sharing else { return 0 };
+    (initial + peers.saturating_sub(1) * initial.div_ceil(4)).min(queue.depth)
+}
+
+/// The buffers that each peer has in a per-peer queue, with its reserves.
+pub fn own_buffers(queue: &QueueSpec) -> usize {
+    let Sharing::PerPeer { window, reserve } = queue.sharing else { return 0 };
+    queue.depth + update_reserve(queue.depth, window, reserve) + CONTROL_RESERVE
+}
+
+/// All that a process pins for `peers` whose messages take one rail.
+fn pool_bytes(plan: &Plan, peers: usize) -> usize {
+    let (config, peers, slack) = (&plan.config, peers.max(1), slab_slack_bytes(plan));
+    let own = |queue: &QueueSpec| match own_buffers(queue) {
+        0 => 0,
+        buffers => buffers * frame::buffer_bytes(queue.message_bytes) + slack,
+    };
+    let rings = match config.eager_rdma {
+        EagerRdma::Off => 0,
+        _ => {
+            config.max_eager_rdma.min(peers) * (eager_rdma::buffer_bytes(config.ring_bytes) + slack)
+        }
+    };
+    // An RMA queue pair's receives are a slab too.
+    let each_peer = config.queues.iter().map(own).sum::<usize>() + slack;
+    rail_pool_bytes(plan, peers) + peers * each_peer + rings
+}
+
+/// What a slab can pin beyond that, where pages are large.
+fn slab_slack_bytes(plan: &Plan) -> usize {
+    plan.page_bytes.saturating_sub(SMALL_PAGE_BYTES)
+}
+
+/// The part of that which belongs to the rail: its shared queues and its send buffers.
+fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
+    let config = &plan.config;
+    let receives = (config.queues.iter())
+        .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
+    let sends = rail::class_bytes(config.max_message_bytes()).map(|bytes| {
+        let per_qp = qp::depth_for(config.signal_batch).min(qp::MAX_HELD_BYTES.div_ceil(bytes) + 8);
+        let limit = rail::class_limit(bytes, config.send_pool_bytes, config.send_cqes);
+        limit.min(per_qp * peers * config.queues.len()) * bytes
+    });
+    // The slabs that it cannot do without, with the scratch MR and the handshake's.
+    let slabs = config.queues.len() + rail::CLASSES + 2;
+    receives.chain(sends).sum::<usize>() + slabs * slab_slack_bytes(plan)
+}
+
+/// They take at most half of a send queue, and little of a completion queue.
+fn slots(config: &Config, rails: &[Capabilities]) -> usize {
+    MAX_SLOTS.min(least(rails, |rail| rail.max_queue_depth / 2 - 1)).min(config.send_cqes / 16)
+}
+
+fn least(rails: &[Capabilities], limit: impl Fn(&Capabilities) -> usize) -> usize {
+    rails.iter().map(limit).min().expect("a fabric has a rail")
+}
+
+/// One layout serves every rail, so the least able device decides.
+fn fit_devices(config: &Config, rails: &[Capabilities]) -> Config {
+    let mut config = config.clone();
+    let completions = least(rails, |rail| rail.max_completions);
+    let shared_depth = least(rails, |rail| rail.max_shared_depth);
+    config.send_cqes = config.send_cqes.min(completions / 2);
+    let share = (completions - config.send_cqes - slots(&config, rails)) / config.queues.len();
+    // Reserves can double a per-peer queue's buffers.
+    let own_depth = |buffers: usize| buffers.saturating_sub(CONTROL_RESERVE) / 2;
+    let device_depth = own_depth(least(rails, |rail| rail.max_queue_depth).min(share)).max(1);
+    let job_depth = own_depth(share / config.expected_peers.max(1)).max(4);
+    for queue in &mut config.queues {
+        *queue = match queue.sharing {
+            Sharing::Shared { .. } if shared_depth > 0 => resize(queue, shared_depth.min(share)),
+            Sharing::Shared { .. } => {
+                let depth = ((1 << 20) / queue.message_bytes).clamp(4, 128).min(queue.depth);
+                let sharing = Sharing::PerPeer { window: depth.div_ceil(2), reserve: 0 };
+                resize(&QueueSpec { depth, sharing, ..*queue }, device_depth.min(job_depth))
+            }
+            Sharing::PerPeer { .. } => resize(queue, device_depth),
+        };
+    }
+    config
+}
+
+/// The queue with no more than `max_depth` buffers, and its other numbers in proportion.
+fn resize(queue: &QueueSpec, max_depth: usize) -> QueueSpec {
+    let depth = queue.depth.min(max_depth).max(1);
+    let scale = |count: usize| (count * depth).div_ceil(queue.depth).min(depth);
+    let sharing = match queue.sharing {
+        Sharing::Shared { max_sends, initial } => {
+            Sharing::Shared { max_sends, initial: initial.min(depth) }
+        }
+        Sharing::PerPeer { window, reserve } => {
+            Sharing::PerPeer { window: scale(window), reserve: scale(reserve) }
+        }
+    };
+    QueueSpec { depth, sharing, refill_batch: queue.refill_batch.min(depth.div_ceil(2)), ..*queue }
+}
+
+/// Cuts the caps on growth first, and only then what one peer needs for full speed. Buffers keep
+/// their size, because peers with more memory rely on it.
+fn shrink(whole: &Config, divisor: usize) -> Config {
+    let mut config = whole.clone();
+    for queue in &mut config.queues {
+        *queue = resize(queue, (queue.depth / divisor).max(2));
+    }
+    config.send_pool_bytes /= divisor;
+    config.max_eager_rdma = whole.max_eager_rdma.div_ceil(divisor);
+    let late_divisor = divisor.div_ceil(16);
+    config.send_cqes = (whole.send_cqes / late_divisor).max(whole.send_cqes.min(64));
+    if whole.ring_bytes / late_divisor >= *RING_BYTES_RANGE.start() {
+        config.ring_bytes /= late_divisor;
+    } else {
+        config.max_eager_rdma = 0;
+    }
+    config
+}

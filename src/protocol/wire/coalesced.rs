@@ -1,0 +1,131 @@
+//! Several messages of one tag in one frame.
+//!
+//! The frame starts with its kind, the tag and the number of messages. Each message then starts on
+//! a multiple of 8, with its length in the two bytes before it, so that ob1's 22 bytes for one
+//! `double` take 24.
+
+use super::frame::{OWN_TAG, kind};
+use super::{Bytes, Parts, WireError};
+
+/// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
+pub const MAX_MESSAGE_BYTES: usize = 2048 + 96;
+pub const MAX_MESSAGES: usize = 512;
+const MAX_FRAME_BYTES: usize = 16 << 10;
+
+const LENGTH_BYTES: usize = 2;
+const COUNT_OFFSET: usize = 2;
+/// What precedes the first length.
+const HEAD_BYTES: usize = 6;
+
+const BAD: WireError = WireError::Bad("coalesced frame");
+
+/// From one message's length to the next one's.
+pub fn stride_bytes(message_bytes: usize) -> usize {
+    (message_bytes + LENGTH_BYTES + 7) & !7
+}
+
+/// A frame that is being filled, in ordinary memory.
+pub struct Coalesced {
+    /// With slack, so that a short write needs no check of its index.
+    frame: Box<[u8; MAX_FRAME_BYTES + 64]>,
+    max_bytes: usize,
+    filled_bytes: usize,
+    message_bytes: usize,
+    messages: usize,
+    max_messages: usize,
+    tag: u8,
+}
+
+impl Coalesced {
+    /// `max_frame_bytes` is what the largest receive buffer holds.
+    pub fn new(max_frame_bytes: usize) -> Self {
+        let (frame, max_bytes) = (Box::new([0; _]), max_frame_bytes.min(MAX_FRAME_BYTES - 1));
+        Self {
+            frame,
+            max_bytes,
+            filled_bytes: 0,
+            message_bytes: 0,
+            messages: 0,
+            max_messages: 0,
+            tag: 0,
+        }
+    }
+
+    /// Empties the frame.
+    pub fn start(&mut self, tag: u8, max_messages: usize) {
+        (self.filled_bytes, self.message_bytes, self.messages) = (HEAD_BYTES, 0, 0);
+        (self.tag, self.max_messages) = (tag, max_messages.min(MAX_MESSAGES));
+    }
+
+    /// Says whether the message could join.
+    #[inline(always)]
+    pub fn push(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+        let bytes = parts[0].len() + parts[1].len();
+        let (start, end) = (self.filled_bytes, self.filled_bytes + stride_bytes(bytes));
+        if tag != self.tag
+            || self.messages == self.max_messages
+            || bytes > MAX_MESSAGE_BYTES
+            || end > self.max_bytes
+        {
+            return false;
+        }
+        (self.filled_bytes, self.message_bytes, self.messages) =
+            (end, self.message_bytes + bytes, self.messages + 1);
+        let start = start % MAX_FRAME_BYTES;
+        self.frame.write(start, &(bytes as u16).to_le_bytes());
+        self.frame.write(start + LENGTH_BYTES, parts[0]);
+        self.frame.write((start + parts[0].len()) % MAX_FRAME_BYTES + LENGTH_BYTES, parts[1]);
+        true
+    }
+
+    pub fn messages(&self) -> usize {
+        self.messages
+    }
+
+    /// Their length together.
+    pub fn message_bytes(&self) -> usize {
+        self.message_bytes
+    }
+
+    /// The frame's tag and payload. A message that has no company goes as itself.
+    pub fn finish(&mut self) -> (u8, &[u8]) {
+        if self.messages == 1 {
+            return (self.tag, &self.frame[HEAD_BYTES + LENGTH_BYTES..][..self.message_bytes]);
+        }
+        self.frame.write(0, &[kind::COALESCED, self.tag]);
+        self.frame.write(COUNT_OFFSET, &(self.messages as u16).to_le_bytes());
+        (OWN_TAG, &self.frame[..self.filled_bytes])
+    }
+}
+
+/// The number of messages that the frame at `offset` says that it has.
+#[inline(always)]
+pub fn count(memory: &impl Bytes, tag: u8, offset: usize) -> u16 {
+    if tag == OWN_TAG { u16::from_le_bytes(memory.array(offset + COUNT_OFFSET)) } else { 1 }
+}
+
+/// Gives each message of a frame, coalesced or not, to the `receiver` of their tag.
+#[inline(always)]
+pub fn for_each_message<R: FnMut(&[u8])>(
+    tag: u8,
+    payload: &[u8],
+    receiver: impl FnOnce(u8) -> Option<R>,
+) -> Result<(), WireError> {
+    const UNKNOWN: WireError = WireError::Bad("tag");
+    if tag != OWN_TAG {
+        receiver(tag).ok_or(UNKNOWN)?(payload);
+        return Ok(());
+    }
+    let Some((&[kind::COALESCED, tag, ..], mut rest)) = payload.split_first_chunk::<HEAD_BYTES>()
+    else {
+        return Err(BAD);
+    };
+    let mut receive = (tag != OWN_TAG).then_some(tag).and_then(receiver).ok_or(UNKNOWN)?;
+    while let Some(&length) = rest.first_chunk() {
+        let bytes = usize::from(u16::from_le_bytes(length));
+        let (entry, later) = rest.split_at_checked(stride_bytes(bytes)).ok_or(BAD)?;
+        receive(&entry[LENGTH_BYTES..][..bytes]);
+        rest = later;
+    }
+    if rest.is_empty() { Ok(()) } else { Err(BAD) }
+}

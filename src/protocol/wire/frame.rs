@@ -1,0 +1,226 @@
+//! What travels on a queue pair: a four-byte header, then a message, several coalesced
+//! messages or a control message.
+//!
+//! In every buffer the payload starts at [`PAYLOAD_OFFSET`], since Open MPI reads its headers as
+//! aligned structures. A SEND starts with the header, just before that.
+
+use std::ops::Range;
+
+use static_assertions::const_assert_eq;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use super::{Atomic, Bytes, Remote, WireError};
+
+pub const HEADER_BYTES: usize = 4;
+pub const PAYLOAD_OFFSET: usize = 8;
+pub const HEADER_OFFSET: usize = PAYLOAD_OFFSET - HEADER_BYTES;
+pub const CONTROL_BYTES: usize = 32;
+pub const CACHE_LINE_BYTES: usize = 64;
+
+/// Marks the transport's own frames. Open MPI's table of tags ends just below it.
+pub const OWN_TAG: u8 = 255;
+
+/// The size of a buffer that can carry `payload_bytes`, by SEND or as a ring record.
+pub const fn buffer_bytes(payload_bytes: usize) -> usize {
+    let payload_bytes = if payload_bytes < CONTROL_BYTES { CONTROL_BYTES } else { payload_bytes };
+    (PAYLOAD_OFFSET + payload_bytes + HEADER_BYTES).next_multiple_of(CACHE_LINE_BYTES)
+}
+
+/// Credits that are piggybacked on a frame: a count, and a bit for its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credits(u8);
+
+impl Credits {
+    pub const NONE: Self = Self(0);
+    pub const MAX: usize = 63;
+    const RING_UNITS: u8 = 0x40;
+
+    pub fn receives(count: usize) -> Self {
+        Self(count as u8)
+    }
+
+    pub fn ring_units(count: usize) -> Self {
+        Self(count as u8 | Self::RING_UNITS)
+    }
+
+    /// Receives, then ring units.
+    pub fn counts(self) -> (usize, usize) {
+        let count = usize::from(self.0) & Self::MAX;
+        if self.0 & Self::RING_UNITS == 0 { (count, 0) } else { (0, count) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// Counts the frames of one queue pair, whether sent or written to its ring.
+    pub sequence: u16,
+    pub tag: u8,
+    pub credits: Credits,
+}
+
+/// Set in a header's last byte, so that a header can end a ring record.
+const PRESENT: u8 = 0x80;
+
+impl Header {
+    pub fn encode(self) -> [u8; HEADER_BYTES] {
+        let [low, high] = self.sequence.to_le_bytes();
+        [low, high, self.tag, self.credits.0 | PRESENT]
+    }
+
+    pub fn decode([low, high, tag, last]: [u8; HEADER_BYTES]) -> Self {
+        Self { sequence: u16::from_le_bytes([low, high]), tag, credits: Credits(last & !PRESENT) }
+    }
+
+    /// Writes the header in front of the payload in `memory`, and returns what to send.
+    pub fn seal(self, memory: &mut (impl Bytes + ?Sized), payload_bytes: usize) -> Range<usize> {
+        memory.write(HEADER_OFFSET, &self.encode());
+        HEADER_OFFSET..PAYLOAD_OFFSET + payload_bytes
+    }
+}
+
+/// The first payload byte of a frame with [`OWN_TAG`].
+pub mod kind {
+    pub const COALESCED: u8 = 1;
+    pub const READY_TO_RECEIVE: u8 = 2;
+    pub const CREDITS: u8 = 3;
+    pub const RING_OFFER: u8 = 4;
+    pub const DISCONNECT: u8 = 5;
+    pub const FETCH_ADD: u8 = 6;
+    pub const COMPARE_SWAP: u8 = 7;
+    pub const ATOMIC_REPLY: u8 = 8;
+}
+
+/// A ring that the receiver has set aside for one sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingOffer {
+    pub start: Remote,
+    pub bytes: u64,
+    /// Whether the receiver's device may place bytes out of order.
+    pub has_checksum: bool,
+}
+
+/// A frame that the transport consumes itself. It is always a SEND, and is outside the sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// The first frame on iWARP, where the passive side may not send before it has received.
+    ReadyToReceive,
+    Credits {
+        receives: u16,
+        ring_units: u32,
+    },
+    RingOffer(RingOffer),
+    /// The sender has finalized, and all that it sent on this queue pair came before this.
+    Disconnect,
+    Atomic(Remote, Atomic),
+    /// The old value, or nothing if the target refused.
+    AtomicReply(Option<u64>),
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawControl {
+    kind: u8,
+    present: u8,
+    count: U16,
+    key: U32,
+    address: U64,
+    first: U64,
+    second: U64,
+}
+const_assert_eq!(size_of::<RawControl>(), CONTROL_BYTES);
+
+impl RawControl {
+    fn new(kind: u8, at: Remote, first: u64, second: Option<u64>) -> Self {
+        Self {
+            kind,
+            present: second.is_some().into(),
+            count: 0.into(),
+            key: at.key.into(),
+            address: at.address.into(),
+            first: first.into(),
+            second: second.unwrap_or(0).into(),
+        }
+    }
+}
+
+impl Control {
+    pub fn encode(self) -> [u8; CONTROL_BYTES] {
+        let bare = |kind| RawControl { kind, ..RawControl::new_zeroed() };
+        let raw = match self {
+            Self::ReadyToReceive => bare(kind::READY_TO_RECEIVE),
+            Self::Disconnect => bare(kind::DISCONNECT),
+            Self::Credits { receives, ring_units } => {
+                RawControl { count: receives.into(), key: ring_units.into(), ..bare(kind::CREDITS) }
+            }
+            Self::RingOffer(offer) => RawControl::new(
+                kind::RING_OFFER,
+                offer.start,
+                offer.bytes,
+                offer.has_checksum.then_some(0),
+            ),
+            Self::Atomic(at, Atomic::FetchAdd(add)) => {
+                RawControl::new(kind::FETCH_ADD, at, add, None)
+            }
+            Self::Atomic(at, Atomic::CompareSwap { compare, swap }) => {
+                RawControl::new(kind::COMPARE_SWAP, at, compare, Some(swap))
+            }
+            Self::AtomicReply(old) => {
+                RawControl::new(kind::ATOMIC_REPLY, Remote::default(), 0, old)
+            }
+        };
+        transmute!(raw)
+    }
+
+    pub fn decode(bytes: [u8; CONTROL_BYTES]) -> Result<Self, WireError> {
+        let raw: RawControl = transmute!(bytes);
+        let at = Remote { address: raw.address.get(), key: raw.key.get() };
+        let (first, second) = (raw.first.get(), raw.second.get());
+        let optional = (raw.present != 0).then_some(second);
+        Ok(match raw.kind {
+            kind::READY_TO_RECEIVE => Self::ReadyToReceive,
+            kind::DISCONNECT => Self::Disconnect,
+            kind::CREDITS => Self::Credits { receives: raw.count.get(), ring_units: at.key },
+            kind::RING_OFFER => Self::RingOffer(RingOffer {
+                start: at,
+                bytes: first,
+                has_checksum: optional.is_some(),
+            }),
+            kind::FETCH_ADD => Self::Atomic(at, Atomic::FetchAdd(first)),
+            kind::COMPARE_SWAP => {
+                Self::Atomic(at, Atomic::CompareSwap { compare: first, swap: second })
+            }
+            kind::ATOMIC_REPLY => Self::AtomicReply(optional),
+            _ => return Err(WireError::Bad("control frame")),
+        })
+    }
+}
+
+/// What a SEND has brought.
+pub enum Received {
+    /// With the place of its payload.
+    Frame(Header, Range<usize>),
+    Control(Control),
+}
+
+impl Received {
+    /// Reads the `bytes` that were received at [`HEADER_OFFSET`].
+    #[inline(always)]
+    pub fn parse(
+        memory: &impl Bytes,
+        capacity_bytes: usize,
+        bytes: usize,
+    ) -> Result<Self, WireError> {
+        if bytes < HEADER_BYTES || HEADER_OFFSET + bytes > capacity_bytes {
+            return Err(WireError::Bad("frame length"));
+        }
+        let payload_bytes = bytes - HEADER_BYTES;
+        let header = Header::decode(memory.array(HEADER_OFFSET));
+        if (header.tag, payload_bytes) == (OWN_TAG, CONTROL_BYTES)
+            && memory.array(PAYLOAD_OFFSET) != [kind::COALESCED]
+        {
+            return Control::decode(memory.array(PAYLOAD_OFFSET)).map(Self::Control);
+        }
+        Ok(Self::Frame(header, PAYLOAD_OFFSET..PAYLOAD_OFFSET + payload_bytes))
+    }
+}
