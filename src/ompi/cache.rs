@@ -1,18 +1,11 @@
 //! The process's registration cache, who tells it of changed pages, and what it is asked for.
 
-use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::Arc, sync::atomic::AtomicU64, sync::atomic::Ordering::Relaxed};
 
 use super::handle::{Handles, Purpose};
 use super::hooks::{CHANGES, Hooks};
-use super::refusals::Request;
-use super::report;
-use super::threads::Threads;
-use super::truncation::{self, Receives};
-use crate::protocol::counters::Counters;
-use crate::protocol::fault::DeviceError;
+use super::{refusals::Request, report, threads::Threads, truncation::Receives};
+use crate::protocol::{Counters, DeviceError, plan::Plan};
 use crate::rcache::{
     Access, Cache, Entry, Limits, Log, Monitor, Refusal, Sources, is_read_only, pages_of,
 };
@@ -22,30 +15,26 @@ use crate::verbs::{Registrar, Waiter, page_bytes};
 const MIN_UNCACHED_BYTES: usize = 256 << 10;
 
 pub struct Registrations {
-    cache: Cache,
+    pub cache: Cache,
     /// Closed after the cache has gone.
     hooks: Option<Hooks>,
-    threads: Threads,
-    receives: Option<Receives>,
-    handles: Handles,
+    pub threads: Threads,
+    /// Without it a receive's size cannot be found, and ob1 must copy, which it does within bounds.
+    pub receives: Option<Receives>,
+    pub handles: Handles,
     failures: AtomicU64,
     unwatched_buffers: AtomicU64,
 }
 
 impl Registrations {
-    /// `helper` is woken when the program has given up pages that may be pinned.
-    pub fn new(
-        registrar: Registrar,
-        locked_bytes: Option<usize>,
-        leave_pinned: Option<bool>,
-        helper: Waiter,
-    ) -> Self {
+    /// The helper is woken when the program has given up pages that may be pinned.
+    pub fn new(verbs: (Registrar, Waiter), plan: &Plan, leave_pinned: Option<bool>) -> Self {
+        let ((registrar, helper), locked_bytes) = (verbs, plan.cache_limit_bytes);
         let is_wanted = leave_pinned != Some(false);
         let hooks = is_wanted.then(Hooks::open).flatten();
         let monitor = is_wanted.then(|| Monitor::start(&CHANGES, move || helper.wake()));
-        let monitor = monitor.and_then(|started| {
-            started.inspect_err(|reason| report::verbose(|| reason.to_string())).ok()
-        });
+        let explain = |reason: &_| report::verbose(|| format!("{reason}"));
+        let monitor = monitor.and_then(|started| started.inspect_err(explain).ok());
         let trusts_hooks = hooks.is_some() && leave_pinned == Some(true);
         let hooks = hooks.filter(|_| monitor.is_some() || trusts_hooks);
         let sources = Sources { changes: &CHANGES, monitor, trusts_hooks };
@@ -56,18 +45,6 @@ impl Registrations {
         let (threads, handles, failures, unwatched_buffers) = Default::default();
         let receives = Receives::find();
         Self { cache, hooks, threads, receives, handles, failures, unwatched_buffers }
-    }
-
-    pub fn cache(&self) -> &Cache {
-        &self.cache
-    }
-
-    pub fn handles(&self) -> &Handles {
-        &self.handles
-    }
-
-    pub fn threads(&self) -> &Threads {
-        &self.threads
     }
 
     /// `None` for a message that is better copied.
@@ -102,30 +79,6 @@ impl Registrations {
         };
         self.failures.fetch_add(outcome.is_err().into(), Relaxed);
         outcome.map(Some)
-    }
-
-    /// Whether a receive's size can be found. If not, ob1 must copy, which it does within bounds.
-    pub fn sees_truncation(&self) -> bool {
-        self.receives.is_some()
-    }
-
-    /// How much of a get into a receive buffer to carry out, or `None` if that cannot be told.
-    ///
-    /// # Safety
-    ///
-    /// `fragment` is the object that ob1 has given for a get into `local`.
-    pub unsafe fn room_bytes(
-        &self,
-        fragment: *const c_void,
-        local: *const c_void,
-        bytes: usize,
-    ) -> Option<usize> {
-        // SAFETY: by the caller's promise.
-        unsafe { self.receives?.room_bytes(&self.cache, fragment, local, bytes) }
-    }
-
-    pub fn limit_put(&self, request: &mut [u8]) {
-        truncation::limit_put(self.receives, &self.cache, request);
     }
 
     pub fn describe(&self) -> &'static str {

@@ -4,11 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::handle::{Handle, Purpose};
-use super::offered::GlueTarget;
 use super::sys::{self, RawEndpoint, RawHandle};
-use super::{dynamic_lock, fault_tolerance, report};
-use crate::protocol::Action;
-use crate::protocol::fabric::Atomic;
+use super::{dynamic_lock, fault_tolerance, offered::GlueTarget, report};
+use crate::protocol::{Action, Atomic};
 use crate::rcache::Entry;
 
 pub type CompletionFn = sys::mca_btl_base_rdma_completion_fn_t;
@@ -18,7 +16,7 @@ pub struct Callback {
     pub function: CompletionFn,
     pub endpoint: *mut RawEndpoint,
     pub local: *mut c_void,
-    pub local_handle: *mut RawHandle,
+    pub handle: *mut RawHandle,
     pub context: *mut c_void,
     pub data: *mut c_void,
     pub extras: Option<Box<Extras>>,
@@ -57,14 +55,11 @@ impl Callback {
         }
     }
 
-    #[inline(always)]
     fn call_function(self, status: c_int) {
-        let Self { function, endpoint, local, local_handle, context, data, .. } = self;
+        let Self { function, endpoint, local, handle, context, data, .. } = self;
         if let Some(function) = function {
             // SAFETY: these are the arguments that came with the function.
-            unsafe {
-                function(sys::module(), endpoint, local, local_handle, context, data, status)
-            };
+            unsafe { function(sys::module(), endpoint, local, handle, context, data, status) };
         }
     }
 
@@ -95,14 +90,14 @@ impl Callback {
 
     fn is_for_dead_peer(&self) -> bool {
         // SAFETY: the transport keeps its endpoints.
-        fault_tolerance::is_dead(unsafe { sys::endpoint(self.endpoint) }.name())
+        fault_tolerance::is_dead(unsafe { sys::endpoint(self.endpoint) }.name)
     }
 
     /// osc/rdma reads the result of a failed operation, and loops until it shows a free lock.
     fn store_harmless_result(&self, action: Action) {
         // SAFETY: osc/rdma keeps its handle, and the result's place is ours, until the callback.
         unsafe {
-            match (Handle::from_raw(self.local_handle).map(|handle| handle.purpose), action) {
+            match (Handle::from_raw(self.handle).map(|handle| handle.purpose), action) {
                 (_, Action::Put { .. }) => {}
                 (Some(Purpose::Window), Action::Atomic(Atomic::CompareSwap { compare, .. })) => {
                     self.local.cast::<u64>().write_unaligned(compare);
@@ -121,11 +116,11 @@ impl Callback {
             self.extras().is_cancellable = true;
             return false;
         }
-        let target = fault_tolerance::current_target();
+        let target = fault_tolerance::CURRENT.get();
         self.extras().window = Some((action, target));
         // An atomic may take or release a lock, which a living rank must see or miss in pairs.
         let is_atomic = matches!(action, Action::Atomic(_));
-        let is_doomed = fault_tolerance::is_dead(to.name())
+        let is_doomed = fault_tolerance::is_dead(to.name)
             || (!is_atomic && fault_tolerance::has_failed(target));
         if is_doomed {
             fault_tolerance::note_failure(target);

@@ -1,23 +1,17 @@
 //! The one symbol that the plug-in exports, and the component's life: register, open, init, close.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::ptr;
 
-use super::offered::GlueHooks;
 use super::sys::{self, Module};
-use super::{fault_tolerance, guard, hooks, parameters, progress, report, staging, start, stop};
+use super::{fault_tolerance, guard, hooks, offered::GlueHooks, parameters, progress, report};
+use super::{staging, start, stop};
 use crate::lock::Lock;
 use crate::settings::{self, Settings};
 
 const BUILT_FOR: &str = env!("OPEN_MPI_VERSION");
-
 /// `btl-verbs doctor` finds this in the installed file.
-const MARKER: &CStr = match CStr::from_bytes_with_nul(
-    concat!("btl-verbs built for Open MPI ", env!("OPEN_MPI_VERSION"), "\0").as_bytes(),
-) {
-    Ok(marker) => marker,
-    Err(_) => panic!("a version has no NUL"),
-};
+const MARKER: &str = concat!("btl-verbs built for Open MPI ", env!("OPEN_MPI_VERSION"), "\0");
 
 const HOOKS: GlueHooks = GlueHooks {
     read_counter: parameters::read_counter,
@@ -86,11 +80,9 @@ fn check_build(has_runtime: bool) -> Result<(), String> {
         true => ", configured differently",
         false => "",
     };
-    Err(format!(
-        "this is {}, but the job runs Open MPI {running}{difference}. \
-         Rebuild it with `make install MPICC=` and that Open MPI's mpicc.",
-        MARKER.to_string_lossy()
-    ))
+    let this = std::hint::black_box(MARKER).trim_end_matches('\0');
+    let remedy = "Rebuild it with `make install MPICC=` and that Open MPI's mpicc.";
+    Err(format!("this is {this}, but the job runs Open MPI {running}{difference}. {remedy}"))
 }
 
 /// Says why not, and ends a job that requires RDMA.
@@ -133,12 +125,11 @@ unsafe extern "C" fn init(count: *mut c_int, _: bool, _: bool) -> *mut *mut Modu
         let settings = SETTINGS.lock().take().unwrap_or_else(parameters::resolve);
         // Open MPI would swallow an error and run the job on TCP.
         let settings = settings.unwrap_or_else(|error| report::die(&error.to_string()));
-        let is_started =
-            is_right_build(true, settings.require) && start::start(pointer(), settings);
+        let is_up = is_right_build(true, settings.require) && start::start(pointer(), settings);
         // SAFETY: `count` is the caller's variable, and Open MPI frees the array.
         unsafe {
-            count.write(is_started.into());
-            if !is_started {
+            count.write(is_up.into());
+            if !is_up {
                 return ptr::null_mut();
             }
             let modules = libc::malloc(size_of::<*mut Module>()).cast::<*mut Module>();

@@ -7,14 +7,11 @@
 use std::cell::Cell;
 
 use super::sys;
-use crate::protocol::EndpointId;
-use crate::protocol::fabric::Atomic;
+use crate::protocol::{Atomic, EndpointId};
 
 pub const EXCLUSIVE: u64 = 1 << 63;
-
 /// From `regions_lock` to `region_count`.
 const COUNT_OFFSET: u64 = 16;
-
 /// Releases of one series share a build, so only the other series is ruled out here.
 const MAY_BE_AFFECTED: bool = sys::GLUE_MAJOR == 4;
 
@@ -52,11 +49,9 @@ pub fn note_atomic(peer: EndpointId, address: u64, atomic: Atomic) -> bool {
             false
         }
         // Callbacks release other locks in between.
-        Atomic::FetchAdd(_)
-            if LOCK.get().is_none_or(|it| (it.peer, it.address) != (peer, address)) =>
-        {
-            false
+        Atomic::FetchAdd(addend) => {
+            let is_same = LOCK.get().is_some_and(|it| (it.peer, it.address) == (peer, address));
+            is_same && LOCK.take().is_some_and(|it| it.has_read_count) && addend == 1
         }
-        Atomic::FetchAdd(addend) => LOCK.take().is_some_and(|it| it.has_read_count) && addend == 1,
     }
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Once;
 
-use super::modex::{self, Modex};
+use super::modex;
 use super::report::{self, own_process};
-use crate::protocol::fault::{DeviceError, Failure, Fault, Loss};
-use crate::protocol::wire::modex::{ModexEntry, Name, Port};
-use crate::rcache::Refusal;
-use crate::verbs::memlock_limit_bytes;
+use crate::protocol::{DeviceError, Failure, Fault, Loss, ModexEntry, Name, Port};
+use crate::{rcache::Refusal, verbs::memlock_limit_bytes};
+
+const CHECK_PEER: &str = "Check that the peer ran to its end and that the link is up. \
+    btl_verbs_close_timeout sets how long finalize waits for a silent peer.";
 
 fn who(name: Name) -> String {
     let own = own_process();
@@ -20,37 +21,27 @@ fn list(ports: &[Port]) -> String {
     ports.iter().map(Port::to_string).collect::<Vec<_>>().join(" and ")
 }
 
-pub fn out_of_reach(
-    peer: Name,
-    fault: &Fault,
-    ours: &ModexEntry,
-    theirs: Option<&ModexEntry>,
-) -> String {
-    let their_ports =
-        theirs.map(|entry| format!(", port {}", list(&entry.ports))).unwrap_or_default();
-    let (us, our_ports, them) = (who(own_process().name), list(&ours.ports), who(peer));
-    format!(
-        "{us}, port {our_ports}, cannot use RDMA with {them}{their_ports}: {fault}. {}",
-        fault.remedy()
-    )
+pub fn out_of_reach(peer: Name, fault: &Fault, ours: &[Port], theirs: Option<&[Port]>) -> String {
+    let their_ports = theirs.map(|ports| format!(", port {}", list(ports))).unwrap_or_default();
+    let (us, our_ports, them) = (who(own_process().name), list(ours), who(peer));
+    let remedy = fault.remedy();
+    format!("{us}, port {our_ports}, cannot use RDMA with {them}{their_ports}: {fault}. {remedy}")
 }
 
-pub fn failure(failure: &Failure, ours: &ModexEntry, modex: Modex) -> String {
+pub fn failure(failure: &Failure, ours: &ModexEntry) -> String {
     let Failure { peer, fault, rail, remote, ever_connected, .. } = failure;
     // The entry of a peer that only ever sent to this rank has not been read.
     let their_ports = match remote {
         Some(port) => port.to_string(),
-        None => modex.fetch(*peer).map_or("unknown".into(), |entry| list(&entry.ports)),
+        None => modex::fetch(*peer).map_or("unknown".into(), |entry| list(&entry.ports)),
     };
     let (verb, history) = match ever_connected {
         true => ("lost", "The pair had worked before."),
         false => ("cannot connect to", "The pair has never worked."),
     };
     let (us, our_port, them) = (who(own_process().name), ours.ports[*rail], who(*peer));
-    format!(
-        "{us}, port {our_port}, {verb} {them}, port {their_ports}: {fault}. {history} {}",
-        fault.remedy()
-    )
+    let remedy = fault.remedy();
+    format!("{us}, port {our_port}, {verb} {them}, port {their_ports}: {fault}. {history} {remedy}")
 }
 
 /// For memory that Open MPI cannot do without. It would fail or wait without saying why.
@@ -70,27 +61,18 @@ pub fn cannot_register(bytes: usize, what: &str, refusal: Refusal, charged_bytes
     // It is explained once, however many more refusals it leads to.
     static REFUSAL: Once = Once::new();
     let us = who(own_process().name);
-    REFUSAL.call_once(|| {
-        report::error(&format!(
-            "{us} cannot register {bytes} bytes for {what}: {refusal}. {advice}"
-        ));
-    });
+    let text = format!("{us} cannot register {bytes} bytes for {what}: {refusal}. {advice}");
+    REFUSAL.call_once(|| report::error(&text));
 }
 
 /// Makes no call to Open MPI, so the helper may use it.
 pub fn warn_of(losses: &[Loss]) {
-    if losses.is_empty() {
-        return;
-    }
-    let own = own_process();
     report::print(losses.iter().map(|Loss { peer, fault }| {
+        let own = own_process();
         let job = if peer.job == own.name.job { "" } else { " of another job" };
         let remedy = match fault {
             Fault::Departed => "Check that the program receives every message that it sends.",
-            _ => {
-                "Check that the peer ran to its end and that the link is up. \
-                  btl_verbs_close_timeout sets how long finalize waits for a silent peer."
-            }
+            _ => CHECK_PEER,
         };
         format!(
             "warning: rank {} on {}: its last messages to rank {}{job} may not have arrived: \

@@ -4,18 +4,14 @@
 //! must not be made. osc/rdma must have its callbacks, but drops their status, so the failure is
 //! remembered here and returned from the window's calls.
 
-use std::cell::Cell;
-use std::ffi::c_int;
+use std::{cell::Cell, ffi::c_int};
 
-use super::offered::GlueTarget as Target;
-use super::{guard, modex, report, sys};
+use super::{guard, modex, offered::GlueTarget as Target, report, sys};
 use crate::lock::Lock;
-use crate::protocol::Outcome;
-use crate::protocol::wire::modex::Name;
+use crate::protocol::{Name, Outcome};
 
 /// As `mpi.h` has it, which is not in Open MPI's source.
 const MPI_ERR_PROC_FAILED: c_int = 75;
-
 const NO_TARGET: Target = Target { window: 0, rank: -1 };
 
 /// The targets of the transfers that have failed, until their windows are freed.
@@ -23,7 +19,7 @@ static FAILED: Lock<Vec<Target>> = Lock::new(Vec::new());
 
 thread_local! {
     /// What the transfers that this thread starts are for.
-    static CURRENT: Cell<Target> = const { Cell::new(NO_TARGET) };
+    pub static CURRENT: Cell<Target> = const { Cell::new(NO_TARGET) };
 }
 
 /// Whether Open MPI has heard of the peer's death, from us or from its launcher.
@@ -39,10 +35,6 @@ pub fn is_dead(peer: Name) -> bool {
 pub fn is_cancelled(peer: Name, tag: u8, outcome: Outcome) -> bool {
     (sys::MCA_BTL_TAG_PML..sys::MCA_BTL_TAG_OSC_RDMA).contains(&tag.into())
         && (outcome != Outcome::Done || is_dead(peer))
-}
-
-pub fn current_target() -> Target {
-    CURRENT.get()
 }
 
 /// Whether a transfer for this very rank has failed. Later ones may rest on what it never read.

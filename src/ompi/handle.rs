@@ -1,10 +1,6 @@
 //! The handles that Open MPI holds on registered memory, and the part of them that it sends to peers.
 
-use std::collections::VecDeque;
-use std::ffi::c_void;
-use std::mem::MaybeUninit;
-use std::ptr;
-use std::sync::Arc;
+use std::{collections::VecDeque, ffi::c_void, mem::MaybeUninit, ptr, sync::Arc};
 
 use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -15,7 +11,6 @@ use crate::rcache::{Access, Charge, Entry, Keys, pages_of};
 
 /// The pages that a window keeps registered for [`Handle::own_word`].
 const MAX_OWN_PAGES: usize = 64;
-
 const MAX_SPARE_HANDLES: usize = 1024;
 
 /// Who is registering, as the rights that are asked for show.
@@ -35,14 +30,11 @@ pub enum Purpose {
 
 impl Purpose {
     pub fn of(flags: u32) -> Self {
-        use sys::{
-            MCA_RCACHE_ACCESS_LOCAL_WRITE as LOCAL_WRITE,
-            MCA_RCACHE_ACCESS_REMOTE_READ as REMOTE_READ,
-            MCA_RCACHE_ACCESS_REMOTE_WRITE as REMOTE_WRITE,
-        };
+        use sys::MCA_RCACHE_ACCESS_LOCAL_WRITE as LOCAL_WRITE;
+        use sys::MCA_RCACHE_ACCESS_REMOTE_WRITE as REMOTE_WRITE;
         match flags & sys::MCA_RCACHE_ACCESS_ANY {
             0 => Self::PutOrigin,
-            REMOTE_READ => Self::Send,
+            sys::MCA_RCACHE_ACCESS_REMOTE_READ => Self::Send,
             REMOTE_WRITE => Self::ReceiveByPut,
             LOCAL_WRITE => Self::GetOrigin,
             rights if rights == LOCAL_WRITE | REMOTE_WRITE => Self::Receive,
@@ -83,30 +75,25 @@ impl Public {
     }
 }
 
+type Found = Option<Arc<Entry>>;
+
 #[repr(C)]
 pub struct Handle {
     public: Public,
     pub purpose: Purpose,
     pub address: usize,
     pub entry: Arc<Entry>,
-    /// The registered address: `address`, or that of the copy of a buffer on an accelerator.
-    host_address: usize,
-    _host_copy: Option<Vec<u8>>,
+    /// Empty unless the buffer is on an accelerator.
+    host_copy: Vec<u8>,
     own_pages: Lock<VecDeque<(usize, Arc<Entry>)>>,
 }
 const_assert_eq!(memoffset::offset_of!(Handle, public), 0);
 
 impl Handle {
-    /// `host` is the registered address, with the copy that is there if `address` is not.
-    pub fn new(
-        purpose: Purpose,
-        address: usize,
-        entry: Arc<Entry>,
-        host: (usize, Option<Vec<u8>>),
-    ) -> Self {
+    /// `host_copy` is what has been registered, if `address` itself has not.
+    pub fn new(purpose: Purpose, address: usize, entry: Arc<Entry>, host_copy: Vec<u8>) -> Self {
         let public = Public { keys: entry.remote_keys, max_put_bytes: u64::MAX };
-        let ((host_address, _host_copy), own_pages) = (host, Lock::default());
-        Self { public, purpose, address, entry, host_address, _host_copy, own_pages }
+        Self { public, purpose, address, entry, host_copy, own_pages: Lock::default() }
     }
 
     /// # Safety
@@ -119,15 +106,16 @@ impl Handle {
 
     /// Where the device finds `local`, which is elsewhere only if that is on an accelerator.
     pub fn on_host(&self, local: *mut c_void) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.host_address + (local.addr() - self.address))
+        let copy = self.host_copy.as_ptr().addr() + (local.addr() - self.address);
+        if self.host_copy.is_empty() {
+            local.cast()
+        } else {
+            ptr::with_exposed_provenance_mut(copy)
+        }
     }
 
     /// Keeps a word of the window whose staging buffer this is registered, until that is freed.
-    pub fn own_word(
-        &self,
-        address: usize,
-        register: impl FnOnce() -> Option<Arc<Entry>>,
-    ) -> Option<Arc<Entry>> {
+    pub fn own_word(&self, address: usize, register: impl FnOnce() -> Found) -> Found {
         let (mut pages, page) = (self.own_pages.lock(), pages_of(address, 0).start);
         if let Some((_, entry)) = pages.iter().find(|(start, _)| *start == page) {
             return Some(Arc::clone(entry));

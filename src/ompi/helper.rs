@@ -1,17 +1,12 @@
 //! The helper thread. It sleeps on the device's events and the transport's timers, and never calls
 //! into Open MPI.
 
-use std::hint::black_box;
-use std::io;
-use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
+use std::{hint::black_box, io, sync::atomic::Ordering::Acquire};
 
-use super::state::State;
-use super::{explain, guard, report};
-use crate::lock::Lock;
-use crate::thread::Thread;
-use crate::verbs::Waiter;
+use super::{explain, guard, report, state::State};
+use crate::{lock::Lock, thread::Thread, verbs::Waiter};
 
 static HELPER: Lock<Option<(Thread, Waiter)>> = Lock::new(None);
 
@@ -43,7 +38,7 @@ fn run(state: &State, waiter: &Waiter) {
         let next_timer = state.transport.serve(now, has_events);
         let next_look = state.settings.stall_report.map(|period| watch.look(now, period, state));
         explain::warn_of(&state.transport.take_losses());
-        state.registrations.cache().apply_changes();
+        state.registrations.cache.apply_changes();
         let deadline = next_timer.into_iter().chain(next_look).min();
         has_events = waiter.wait(deadline.map(|deadline| deadline.saturating_sub(start.elapsed())));
     }

@@ -1,9 +1,6 @@
 //! Open MPI's memory hooks, which report the C library's calls that release pages.
 
-use std::ffi::c_void;
-use std::ptr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{ffi::c_void, ptr, sync::atomic::AtomicBool, sync::atomic::Ordering::Relaxed};
 
 use super::{report, sys};
 use crate::rcache::Changes;

@@ -3,42 +3,36 @@
 use std::slice;
 
 use super::{report, sys};
-use crate::protocol::fault::Fault;
-use crate::protocol::wire::modex::{ModexEntry, Name};
+use crate::protocol::{Fault, ModexEntry, Name};
 
 /// The component, whose name and version are the key of every process's entry.
-#[derive(Clone, Copy)]
-pub struct Modex(pub *const sys::mca_base_component_t);
+fn key() -> *const sys::mca_base_component_t {
+    // SAFETY: the module is static, and this field never changes once it has been described.
+    unsafe { (*sys::module()).btl_component.cast() }
+}
 
-// SAFETY: the component is static, and only the parts that never change are read.
-unsafe impl Send for Modex {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Modex {}
-
-impl Modex {
-    pub fn publish(self, entry: &ModexEntry) {
-        let bytes = entry.encode();
-        // SAFETY: the component is static, and the bytes are copied.
-        let status = unsafe { sys::glue_publish(self.0, bytes.as_ptr(), bytes.len()) };
-        if status != sys::OPAL_SUCCESS {
-            report::die(&format!("cannot publish this rank's ports (runtime status {status})"));
-        }
+pub fn publish(entry: &ModexEntry) {
+    let bytes = entry.encode();
+    // SAFETY: the component is static, and the bytes are copied.
+    let status = unsafe { sys::glue_publish(key(), bytes.as_ptr(), bytes.len()) };
+    if status != sys::OPAL_SUCCESS {
+        report::die(&format!("cannot publish this rank's ports (runtime status {status})"));
     }
+}
 
-    /// May block.
-    #[cold]
-    pub fn fetch(self, name: Name) -> Result<ModexEntry, Fault> {
-        let mut count = 0;
-        // SAFETY: the component is static. The result is null, or `count` bytes that are ours to free.
-        unsafe {
-            let bytes = sys::glue_fetch(self.0, name.into(), &mut count);
-            if bytes.is_null() {
-                return Err(Fault::NoModexEntry);
-            }
-            let entry = ModexEntry::decode(slice::from_raw_parts(bytes, count));
-            libc::free(bytes.cast());
-            Ok(entry?)
+/// May block.
+#[cold]
+pub fn fetch(name: Name) -> Result<ModexEntry, Fault> {
+    let mut count = 0;
+    // SAFETY: the component is static. The result is null, or `count` bytes that are ours to free.
+    unsafe {
+        let bytes = sys::glue_fetch(key(), name.into(), &mut count);
+        if bytes.is_null() {
+            return Err(Fault::NoModexEntry);
         }
+        let entry = ModexEntry::decode(slice::from_raw_parts(bytes, count));
+        libc::free(bytes.cast());
+        Ok(entry?)
     }
 }
 

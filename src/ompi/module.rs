@@ -2,20 +2,19 @@
 
 use std::ffi::c_int;
 
-use super::state::State;
+use super::stop;
 use super::sys::{self, Module};
-use super::{guard, handle, one_sided, procs, progress, register, report, send, stop};
-use crate::protocol::plan::Plan;
-use crate::settings::ModuleSettings;
+use super::{guard, handle, one_sided, procs, progress, register, report, send, state::State};
+use crate::{protocol::plan::Plan, settings::ModuleSettings};
 
 /// Fills the module in, before Open MPI is given it.
 pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, link_megabits: u32) {
-    let (settings, plan) = (&state.settings.module, state.transport.plan());
+    let (settings, plan) = (&state.settings.module, &state.transport.plan);
     // SAFETY: a C structure of numbers, pointers and optional functions.
     let mut module: Module = unsafe { std::mem::zeroed() };
     module.btl_component = component;
-    module.btl_eager_limit = settings.eager_limit;
-    module.btl_rndv_eager_limit = settings.rndv_eager_limit;
+    module.btl_eager_limit = settings.eager_limit_at(link_megabits);
+    module.btl_rndv_eager_limit = settings.rndv_eager_limit.min(module.btl_eager_limit);
     module.btl_max_send_size = settings.max_send_size;
     module.btl_exclusivity = settings.exclusivity;
     module.btl_latency = settings.latency;
@@ -38,21 +37,20 @@ pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, li
 }
 
 fn describe_limits(module: &mut Module, state: &State) {
-    let (settings, plan) = (&state.settings.module, state.transport.plan());
+    let (settings, plan) = (&state.settings.module, &state.transport.plan);
     module.btl_rdma_pipeline_send_length = settings.rdma_pipeline_send_length;
     // With puts alone, ob1 never finishes a truncated receive that takes several. 0 is no limit.
     module.btl_rdma_pipeline_frag_size =
         if settings.get { settings.rdma_pipeline_frag_size } else { 0 };
     // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
-    let least_bytes =
-        settings.min_rdma_pipeline_size.filter(|_| state.registrations.sees_truncation());
+    let least_bytes = state.registrations.receives.and(settings.min_rdma_pipeline_size);
     module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
     // The transport splits transfers itself. But osc/rdma registers its local buffer a limit at a
     // time, and retries for ever, so each piece must fit in locked memory.
     let limit = plan.cache_limit_bytes.map_or(usize::MAX, |bytes| (bytes / 8).max(4096));
     (module.btl_put_limit, module.btl_get_limit) = (limit, limit);
     // An inline put needs no registration, which spares osc/rdma a copy.
-    let inline_bytes = state.transport.rails().iter().map(|rail| rail.max_inline_bytes);
+    let inline_bytes = state.transport.rails.iter().map(|rail| rail.max_inline_bytes);
     module.btl_put_local_registration_threshold =
         inline_bytes.fold(plan.config.max_inline_bytes, usize::min);
 }
@@ -84,10 +82,7 @@ fn describe_one_sided(module: &mut Module, settings: &ModuleSettings, plan: &Pla
     }
 }
 
-unsafe extern "C" fn register_error(
-    _: *mut Module,
-    callback: sys::mca_btl_base_module_error_cb_fn_t,
-) -> c_int {
+unsafe extern "C" fn register_error(_: *mut Module, callback: sys::ErrorFn) -> c_int {
     // SAFETY: this is an entry point.
     let state = unsafe { State::get() };
     *state.on_error.lock() = callback;
@@ -95,7 +90,7 @@ unsafe extern "C" fn register_error(
     // after its first add_procs, which would undo this.
     // SAFETY: the function is the component's own, which Open MPI unregisters.
     unsafe { sys::glue_poll_often(Some(progress::progress)) };
-    state.registrations.threads().count_the_runtimes();
+    state.registrations.threads.count_the_runtimes();
     // SAFETY: every framework is open by now, and the program has no window yet.
     unsafe { sys::glue_wrap_windows(state.is_fault_tolerant) };
     sys::OPAL_SUCCESS

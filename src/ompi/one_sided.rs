@@ -2,21 +2,20 @@
 //! never retries one.
 
 use std::ffi::{c_int, c_void};
-use std::hint::cold_path;
-use std::ptr;
+use std::{hint::cold_path, ptr};
 
 use super::callback::{Callback, CompletionFn, copy_for_accelerator};
+use super::dynamic_lock::{note_atomic, note_read};
 use super::handle::{Handle, Public, Purpose};
-use super::state::State;
 use super::sys::{self, Endpoint, Module, RawEndpoint, RawHandle};
-use super::{dynamic_lock, guard};
-use crate::protocol::fabric::Atomic;
-use crate::protocol::{Action, RmaOperation};
-use crate::rcache::Keys;
-use crate::verbs::Memory;
+use super::{cache::Registrations, guard, modex, state::State};
+use crate::protocol::{Action, Atomic, Outcome, Report, RmaOperation};
+use crate::{rcache::Keys, verbs::Memory};
+
+/// An address of the peer's, and its handle.
+type At = (u64, *mut RawHandle);
 
 /// The local side, as the device finds it.
-#[inline(always)]
 fn origin(local: *mut c_void, handle: Option<&Handle>) -> (*mut u8, Keys) {
     handle.map_or((local.cast(), Keys::default()), |it| (it.on_host(local), it.entry.local_keys))
 }
@@ -36,10 +35,10 @@ unsafe fn start(
     let (state, memory) =
         unsafe { (State::get(), local.map(|(at, keys)| Memory::new(at, action.bytes(), keys))) };
     if state.is_fault_tolerant && callback.is_doomed(to, action) {
-        state.transport.fail_rma(callback);
+        state.transport.report(Report::Rma(callback, Outcome::Unreachable));
     } else {
         let operation = RmaOperation { action, memory, remote_address, remote_keys };
-        state.transport.rma(to, operation, callback, |name| state.modex.fetch(name));
+        state.transport.rma(to, operation, callback, modex::fetch);
     }
     sys::OPAL_SUCCESS
 }
@@ -50,7 +49,7 @@ pub unsafe extern "C" fn put(
     endpoint: *mut RawEndpoint,
     local: *mut c_void,
     remote_address: u64,
-    local_handle: *mut RawHandle,
+    handle: *mut RawHandle,
     remote_handle: *mut RawHandle,
     bytes: usize,
     _flags: c_int,
@@ -60,12 +59,11 @@ pub unsafe extern "C" fn put(
     data: *mut c_void,
 ) -> c_int {
     let callback =
-        move || Callback { function, endpoint, local, local_handle, context, data, extras: None };
+        move || Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's, which keeps the origin registered until the callback.
     guard(|| unsafe {
         let (state, to) = (State::get(), sys::endpoint(endpoint));
-        let is_plain =
-            local_handle.is_null() && !remote_handle.is_null() && !state.is_fault_tolerant;
+        let is_plain = handle.is_null() && !remote_handle.is_null() && !state.is_fault_tolerant;
         if is_plain && !sys::is_on_accelerator(local) {
             let (action, remote_keys) = (Action::Put { bytes }, Public::read(remote_handle).keys);
             let memory = Some(Memory::new(local.cast(), bytes, Keys::default()));
@@ -75,7 +73,7 @@ pub unsafe extern "C" fn put(
             }
         }
         cold_path();
-        put_in_full(callback(), bytes, remote_address, remote_handle)
+        put_in_full(callback(), bytes, (remote_address, remote_handle))
     })
 }
 
@@ -83,32 +81,21 @@ pub unsafe extern "C" fn put(
 ///
 /// The arguments are those of [`put`].
 #[inline(never)]
-unsafe fn put_in_full(
-    mut callback: Callback,
-    bytes: usize,
-    address: u64,
-    handle: *mut RawHandle,
-) -> c_int {
-    let Callback { endpoint, local, local_handle, .. } = callback;
+unsafe fn put_in_full(mut callback: Callback, bytes: usize, at: At) -> c_int {
+    let Callback { endpoint, local, handle, .. } = callback;
     // SAFETY: by the caller's promise.
     unsafe {
-        let (mut origin, remote) =
-            (origin(local, Handle::from_raw(local_handle)), Public::read(handle));
+        let (mut origin, remote) = (origin(local, Handle::from_raw(handle)), Public::read(at.1));
         let bytes = bytes.min(remote.max_put_bytes as usize);
-        if local_handle.is_null() && bytes > 0 && sys::is_on_accelerator(local) {
+        if handle.is_null() && bytes > 0 && sys::is_on_accelerator(local) {
             callback.extras().origin = vec![0; bytes];
             origin.0 = callback.extras().origin.as_mut_ptr();
         }
         if origin.0 != local.cast() {
             copy_for_accelerator(origin.0.cast(), local, bytes);
         }
-        start(
-            sys::endpoint(endpoint),
-            Action::Put { bytes },
-            Some(origin),
-            (address, remote.keys),
-            callback,
-        )
+        let to = sys::endpoint(endpoint);
+        start(to, Action::Put { bytes }, Some(origin), (at.0, remote.keys), callback)
     }
 }
 
@@ -117,7 +104,7 @@ pub unsafe extern "C" fn get(
     endpoint: *mut RawEndpoint,
     local: *mut c_void,
     remote_address: u64,
-    local_handle: *mut RawHandle,
+    handle: *mut RawHandle,
     remote_handle: *mut RawHandle,
     mut bytes: usize,
     _flags: c_int,
@@ -126,23 +113,20 @@ pub unsafe extern "C" fn get(
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    let mut callback =
-        Callback { function, endpoint, local, local_handle, context, data, extras: None };
+    let mut callback = Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's, which keeps the origin registered until the callback.
     guard(|| unsafe {
-        let (to, handle) = (sys::endpoint(endpoint), Handle::from_raw(local_handle));
+        let (to, handle) = (sys::endpoint(endpoint), Handle::from_raw(handle));
         match handle.map(|handle| handle.purpose) {
             Some(Purpose::Receive) => {
-                match State::get().registrations.room_bytes(data, local, bytes) {
-                    Some(room_bytes) => bytes = room_bytes,
-                    // ob1 then copies.
-                    None => return sys::OPAL_ERR_NOT_SUPPORTED,
-                }
+                let Registrations { receives, cache, .. } = &State::get().registrations;
+                let room = receives.and_then(|it| it.room_bytes(cache, data, local, bytes));
+                // ob1 then copies.
+                let Some(room_bytes) = room else { return sys::OPAL_ERR_NOT_SUPPORTED };
+                bytes = room_bytes;
             }
             // A program's get through the staging buffer names that buffer in `data`.
-            Some(Purpose::Window) if data.is_null() => {
-                dynamic_lock::note_read(to.id(), remote_address)
-            }
+            Some(Purpose::Window) if data.is_null() => note_read(to.id, remote_address),
             _ => {}
         }
         let (origin, remote) = (origin(local, handle), Public::read(remote_handle));
@@ -160,32 +144,27 @@ pub unsafe extern "C" fn get(
 ///
 /// The arguments are those of an entry point. Open MPI keeps the result, if it wants one, registered
 /// until the callback.
-unsafe fn start_atomic(
-    atomic: Option<Atomic>,
-    flags: c_int,
-    (address, remote_handle): (u64, *mut RawHandle),
-    mut callback: Callback,
-) -> c_int {
+unsafe fn start_atomic(op: Option<Atomic>, flags: c_int, at: At, mut callback: Callback) -> c_int {
+    let address = at.0;
     let is_plain_word = address.is_multiple_of(size_of::<u64>() as u64)
         && flags as u32 & (sys::MCA_BTL_ATOMIC_FLAG_32BIT | sys::MCA_BTL_ATOMIC_FLAG_FLOAT) == 0;
-    let Some(atomic) = atomic.filter(|_| is_plain_word) else { return sys::OPAL_ERR_NOT_SUPPORTED };
+    let Some(atomic) = op.filter(|_| is_plain_word) else { return sys::OPAL_ERR_NOT_SUPPORTED };
     // SAFETY: by the caller's promise.
     guard(|| unsafe {
-        let (state, handle) = (State::get(), Handle::from_raw(callback.local_handle));
-        let (mut to, mut keys) =
-            (sys::endpoint(callback.endpoint), Public::read(remote_handle).keys);
+        let (state, handle) = (State::get(), Handle::from_raw(callback.handle));
+        let (mut to, mut keys) = (sys::endpoint(callback.endpoint), Public::read(at.1).keys);
         // On one node, Open MPI 4.1 asks for an atomic with no handle when the window is mapped into
         // this process, and the address is then ours. Other ranks may reach the same word through
         // the device without a lock, so it must go that way too.
-        let own = remote_handle.is_null().then(|| state.transport.own_endpoint());
+        let own = at.1.is_null().then(|| state.transport.own_endpoint());
         if let Some(own) = &own {
-            let Some(word) = state.register_own_word(handle, address as usize) else {
+            let Some(word) = state.register_word(handle, address as usize) else {
                 return sys::OPAL_ERR_NOT_SUPPORTED;
             };
             (to, keys) = (own, callback.extras().own_word.insert(word).remote_keys);
         }
         let result = (!callback.local.is_null()).then(|| origin(callback.local, handle));
-        if dynamic_lock::note_atomic(to.id(), address, atomic) && result.is_some() {
+        if note_atomic(to.id, address, atomic) && result.is_some() {
             callback.extras().clears_exclusive_bit = true;
         }
         start(to, Action::Atomic(atomic), result, (address, keys), callback)
@@ -197,7 +176,7 @@ pub unsafe extern "C" fn fetch_and_op(
     endpoint: *mut RawEndpoint,
     local: *mut c_void,
     remote_address: u64,
-    local_handle: *mut RawHandle,
+    handle: *mut RawHandle,
     remote_handle: *mut RawHandle,
     operation: sys::mca_btl_base_atomic_op_t,
     operand: u64,
@@ -208,8 +187,7 @@ pub unsafe extern "C" fn fetch_and_op(
     data: *mut c_void,
 ) -> c_int {
     let atomic = (operation == sys::MCA_BTL_ATOMIC_ADD).then_some(Atomic::FetchAdd(operand));
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, extras: None };
+    let callback = Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe { start_atomic(atomic, flags, (remote_address, remote_handle), callback) }
 }
@@ -230,9 +208,8 @@ pub unsafe extern "C" fn op_without_fetch(
     data: *mut c_void,
 ) -> c_int {
     let atomic = (operation == sys::MCA_BTL_ATOMIC_ADD).then_some(Atomic::FetchAdd(operand));
-    let (local, local_handle) = (ptr::null_mut(), ptr::null_mut());
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, extras: None };
+    let (local, handle) = (ptr::null_mut(), ptr::null_mut());
+    let callback = Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe { start_atomic(atomic, flags, (remote_address, remote_handle), callback) }
 }
@@ -242,7 +219,7 @@ pub unsafe extern "C" fn compare_and_swap(
     endpoint: *mut RawEndpoint,
     local: *mut c_void,
     remote_address: u64,
-    local_handle: *mut RawHandle,
+    handle: *mut RawHandle,
     remote_handle: *mut RawHandle,
     compare: u64,
     swap: u64,
@@ -253,8 +230,7 @@ pub unsafe extern "C" fn compare_and_swap(
     data: *mut c_void,
 ) -> c_int {
     let atomic = Some(Atomic::CompareSwap { compare, swap });
-    let callback =
-        Callback { function, endpoint, local, local_handle, context, data, extras: None };
+    let callback = Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's.
     unsafe { start_atomic(atomic, flags, (remote_address, remote_handle), callback) }
 }

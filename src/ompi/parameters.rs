@@ -1,16 +1,11 @@
 //! MCA parameters and MPI_T counters. Open MPI holds the text of each setting; `settings` reads it.
 
 use std::ffi::{CString, c_char, c_int};
-use std::path::Path;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{env, mem, ptr};
+use std::{env, mem, path::Path, ptr, sync::atomic::AtomicPtr, sync::atomic::Ordering::Relaxed};
 
-use super::state::State;
-use super::{guard, sys};
-use crate::lock::Lock;
-use crate::protocol::counters::COUNTERS;
+use super::{guard, state::State, sys};
 use crate::settings::{self, Given, PARAMETERS, Settings};
+use crate::{lock::Lock, protocol::COUNTERS};
 
 /// The variables that list the files which Open MPI has read settings from.
 const FILE_LISTS: [&str; 2] = ["mca_base_param_files", "mca_base_envar_file_prefix"];
@@ -41,7 +36,8 @@ pub fn register(component: *const sys::mca_base_component_t) {
 pub fn register_counters(component: *const sys::mca_base_component_t) {
     for (index, counter) in COUNTERS.iter().enumerate() {
         let [name, help] = [counter.name, counter.help].map(c_text);
-        let is_level = counter.is_level();
+        // A level says how things stand, rather than how often something has happened.
+        let is_level = counter.name.starts_with("open_") || counter.name.ends_with("pinned_bytes");
         // SAFETY: Open MPI copies both texts.
         unsafe {
             sys::glue_register_counter(component, name.as_ptr(), help.as_ptr(), is_level, index)
@@ -59,9 +55,8 @@ fn read(full_name: &str) -> Option<(String, Option<String>)> {
     let mut origin = ptr::null();
     // SAFETY: the value is ours to free, and the origin is Open MPI's.
     unsafe {
-        let value =
-            sys::take_text(sys::glue_read_parameter(c_text(full_name).as_ptr(), &mut origin))?;
-        Some((value, sys::copy_text(origin)))
+        let value = sys::glue_read_parameter(c_text(full_name).as_ptr(), &mut origin);
+        Some((sys::take_text(value)?, sys::copy_text(origin)))
     }
 }
 
@@ -72,10 +67,9 @@ pub fn leave_pinned() -> Option<bool> {
 }
 
 fn borrow_openib_name(name: &str) {
-    let value = Box::<AtomicPtr<c_char>>::default();
+    let (name, value) = (c_text(name), Box::<AtomicPtr<c_char>>::default());
     // SAFETY: Open MPI copies the name, and the value's place is kept until the name is withdrawn.
-    let index =
-        unsafe { sys::glue_register_openib_parameter(c_text(name).as_ptr(), value.as_ptr()) };
+    let index = unsafe { sys::glue_register_openib_parameter(name.as_ptr(), value.as_ptr()) };
     if index >= 0 {
         BORROWED_NAMES.lock().push((index, value));
     }

@@ -1,34 +1,30 @@
 //! The entry points by which Open MPI adds and removes peers.
 
-use std::ffi::c_int;
-use std::sync::Arc;
+use std::{ffi::c_int, sync::Arc};
 
-use super::state::State;
 use super::sys::{self, Module, RawEndpoint};
-use super::{explain, guard, report};
-use crate::protocol::fault::Fault;
-use crate::protocol::wire::modex::Name;
+use super::{explain, guard, modex, report, state::State};
+use crate::protocol::{Fault, Name};
 
 /// Open MPI would take an error here as a reason to use TCP in silence. So a peer that is out of
 /// reach is left to other transports, and one that is set up wrongly ends the job.
 fn add(state: &State, name: Name, is_like_us: bool) -> Option<*mut RawEndpoint> {
-    let entry = if is_like_us { state.modex.fetch(name) } else { Err(Fault::Architecture) };
+    let entry = if is_like_us { modex::fetch(name) } else { Err(Fault::Architecture) };
     let fault = match entry.clone().and_then(|entry| state.transport.add_endpoint(name, &entry)) {
         Ok(endpoint) => {
             if name.job != report::own_process().name.job {
-                state.added.lock().insert(endpoint.id());
+                state.added.lock().insert(endpoint.id);
             }
             return Some(Arc::as_ptr(&endpoint).cast_mut().cast());
         }
         Err(fault) => fault,
     };
-    let ours = state.transport.modex_entry();
-    let explain = || explain::out_of_reach(name, &fault, ours, entry.as_ref().ok());
+    let (ours, theirs) = (&state.transport.modex_entry.ports, entry.ok().map(|it| it.ports));
+    let explain = || explain::out_of_reach(name, &fault, ours, theirs.as_deref());
+    let is_required = state.settings.require;
     match fault {
         Fault::QueuesDiffer { .. } | Fault::Wire(_) => report::die(&explain()),
-        _ if state.settings.require => {
-            report::die(&format!("btl_verbs_require is set, but {}", explain()))
-        }
+        _ if is_required => report::die(&format!("btl_verbs_require is set, but {}", explain())),
         _ => report::verbose(explain),
     }
     None
@@ -67,10 +63,9 @@ pub unsafe extern "C" fn del_procs(
     let Some(state) = State::shared() else { return sys::OPAL_SUCCESS };
     // SAFETY: the array has `count` entries, each null or from `add_procs`.
     guard(|| unsafe {
-        for endpoint in
-            (0..count).map(|index| endpoints.add(index).read()).filter(|it| !it.is_null())
-        {
-            state.transport.release_endpoint(sys::endpoint(endpoint).id());
+        let endpoints = (0..count).map(|index| endpoints.add(index).read());
+        for endpoint in endpoints.filter(|endpoint| !endpoint.is_null()) {
+            state.transport.release_endpoint(sys::endpoint(endpoint).id);
         }
     });
     sys::OPAL_SUCCESS

@@ -1,15 +1,13 @@
 //! Progress: the transport's events, as calls up into Open MPI.
 
-use std::ffi::c_int;
-use std::slice;
+use std::{ffi::c_int, slice};
 
-use super::descriptor::Descriptor;
 use super::state::{OpenMpi, State};
-use super::{explain, fault_tolerance, guard, modex, report, sys};
-use crate::protocol::fault::Failure;
-use crate::protocol::wire::coalesced;
-use crate::protocol::{Event, Frame, Outcome};
-use crate::verbs::Verbs;
+use super::{
+    descriptor::Descriptor, explain, fault_tolerance::is_cancelled, guard, modex, report, sys,
+};
+use crate::protocol::{Event, Failure, Frame, Outcome, Report};
+use crate::{protocol::wire::coalesced, verbs::Verbs};
 
 pub extern "C" fn progress() -> c_int {
     // SAFETY: no thread is in progress while another finalizes.
@@ -19,18 +17,15 @@ pub extern "C" fn progress() -> c_int {
             #[inline(always)]
             |event| match event {
                 Event::Frame(frame) => state.deliver(frame),
-                Event::Rma(callback, outcome) => callback.call(status_of(outcome)),
-                other => state.report(other),
+                Event::Report(Report::Rma(callback, outcome)) => callback.call(status_of(outcome)),
+                Event::Report(other) => state.report(other),
             },
         ) as c_int
     })
 }
 
 fn status_of(outcome: Outcome) -> c_int {
-    match outcome {
-        Outcome::Done => sys::OPAL_SUCCESS,
-        Outcome::Unreachable => sys::OPAL_ERR_UNREACH,
-    }
+    if outcome == Outcome::Done { sys::OPAL_SUCCESS } else { sys::OPAL_ERR_UNREACH }
 }
 
 impl State {
@@ -45,27 +40,26 @@ impl State {
         self.transport.release(frame);
         if let Err(error) = delivered {
             // SAFETY: the transport keeps its endpoints.
-            self.transport.reject(unsafe { sys::endpoint(endpoint) }.id(), error);
+            self.transport.reject(unsafe { sys::endpoint(endpoint) }.id, error);
         }
     }
 
     #[inline(never)]
-    fn report(&self, event: Event<Verbs, OpenMpi>) {
-        match event {
-            Event::Sent(descriptor, outcome) => self.report_sent(descriptor, outcome),
-            Event::Failure(failure) => self.report_failure(&failure),
-            Event::MemoryWanted => self.registrations.cache().evict_idle(),
-            Event::Frame(_) | Event::Rma(..) => unreachable!("progress handles these"),
+    fn report(&self, report: Report<OpenMpi>) {
+        match report {
+            Report::Sent(descriptor, outcome) => self.report_sent(descriptor, outcome),
+            Report::Rma(callback, outcome) => callback.call(status_of(outcome)),
+            Report::Failure(failure) => self.report_failure(&failure),
+            Report::MemoryWanted => self.registrations.cache.evict_idle(),
         }
     }
 
     fn report_sent(&self, descriptor: Descriptor, outcome: Outcome) {
-        let ((endpoint, tag), is_ours) = (descriptor.destination(), descriptor.is_ours());
+        let ((endpoint, tag), is_ours) = (descriptor.destination, descriptor.is_ours());
         // SAFETY: the transport keeps its endpoints.
-        let peer = unsafe { sys::endpoint(endpoint) }.name();
-        let is_cancelled =
-            self.is_fault_tolerant && fault_tolerance::is_cancelled(peer, tag, outcome);
-        let callback = descriptor.callback().filter(|_| !is_cancelled);
+        let peer = unsafe { sys::endpoint(endpoint) }.name;
+        let mut callback = descriptor.base.des_cbfunc;
+        callback.take_if(|_| self.is_fault_tolerant && is_cancelled(peer, tag, outcome));
         // The caller may free or resend its own descriptor inside the callback, so we let go first.
         let raw = descriptor.into_raw();
         // SAFETY: the function came with the descriptor, which is ours again if it was before.
@@ -94,7 +88,7 @@ impl State {
         if !failure.had_work && (sys::runtime().is_finalizing || self.is_disconnected(failure)) {
             return self.transport.release_endpoint(failure.id);
         }
-        let text = explain::failure(failure, self.transport.modex_entry(), self.modex);
+        let text = explain::failure(failure, &self.transport.modex_entry);
         let Some(on_error) = *self.on_error.lock() else { report::die(&text) };
         report::error(&text);
         let (flags, proc) = (sys::MCA_BTL_ERROR_FLAGS_FATAL as i32, modex::proc_of(failure.peer));

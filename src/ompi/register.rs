@@ -2,14 +2,12 @@
 //! which holds an entry of the cache.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
 use super::handle::{Handle, Purpose};
 use super::refusals::{self, Request};
-use super::state::State;
 use super::sys::{self, Module, RawEndpoint, RawHandle};
-use super::{explain, guard, progress, report, staging};
+use super::{explain, guard, progress, report, staging, state::State};
 use crate::rcache::{Entry, Refusal};
 
 /// How a CUDA build of ob1 marks a receive into a GPU.
@@ -26,13 +24,12 @@ pub unsafe extern "C" fn register_mem(
     // SAFETY: this is an entry point.
     let state = unsafe { State::get() };
     guard(|| {
-        let request =
-            Request { address: base.expose_provenance(), bytes, purpose: Purpose::of(flags) };
+        let request = Request { address: base as usize, bytes, purpose: Purpose::of(flags) };
         let is_on_accelerator = flags & GPU_MEMORY != 0 || sys::is_on_accelerator(base);
         let must_copy = match request.purpose {
             Purpose::Send | Purpose::Receive => {
                 is_on_accelerator
-                    || !state.registrations.sees_truncation()
+                    || state.registrations.receives.is_none()
                     || refusals::is_piece_of_refused_receive(request)
             }
             Purpose::ReceiveByPut | Purpose::Window if is_on_accelerator => {
@@ -42,14 +39,14 @@ pub unsafe extern "C" fn register_mem(
             _ => false,
         };
         let handle = if must_copy { None } else { state.register(request, is_on_accelerator) };
-        handle.map_or(ptr::null_mut(), |handle| state.registrations.handles().lend(handle))
+        handle.map_or(ptr::null_mut(), |handle| state.registrations.handles.lend(handle))
     })
 }
 
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, raw: *mut RawHandle) -> c_int {
     guard(|| {
         // SAFETY: this is an entry point, and Open MPI gives back each handle once.
-        let handle = unsafe { State::get().registrations.handles().take_back(raw) };
+        let handle = unsafe { State::get().registrations.handles.take_back(raw) };
         if handle.purpose == Purpose::Window {
             staging::note_released(handle.address);
         }
@@ -59,9 +56,8 @@ pub unsafe extern "C" fn deregister_mem(_: *mut Module, raw: *mut RawHandle) -> 
 
 impl State {
     fn register(&self, request: Request, is_on_accelerator: bool) -> Option<Handle> {
-        let mut host_copy = is_on_accelerator.then(|| vec![0; request.bytes]);
-        let address =
-            host_copy.as_mut().map_or(request.address, |it| it.as_mut_ptr().expose_provenance());
+        let mut copy = vec![0; if is_on_accelerator { request.bytes } else { 0 }];
+        let address = if copy.is_empty() { request.address } else { copy.as_mut_ptr() as usize };
         let entry = loop {
             match self.registrations.acquire(Request { address, ..request }) {
                 Ok(entry) => break entry?,
@@ -75,16 +71,12 @@ impl State {
             progress::progress();
         };
         refusals::note_grant();
-        Some(Handle::new(request.purpose, request.address, entry, (address, host_copy)))
+        Some(Handle::new(request.purpose, request.address, entry, copy))
     }
 
     /// Registers a word of a window that is mapped into this process, for as long as the result is
     /// held, or else until the window whose `staging` buffer is given is freed.
-    pub fn register_own_word(
-        &self,
-        staging: Option<&Handle>,
-        address: usize,
-    ) -> Option<Arc<Entry>> {
+    pub fn register_word(&self, staging: Option<&Handle>, address: usize) -> Option<Arc<Entry>> {
         let request = Request { address, bytes: size_of::<u64>(), purpose: Purpose::Window };
         let acquire = || {
             let acquired = self.registrations.acquire(request);
@@ -95,7 +87,7 @@ impl State {
 
     #[cold]
     fn refuse(&self, request: Request, refusal: Refusal) {
-        let charged_bytes = self.registrations.cache().charged_bytes();
+        let charged_bytes = self.registrations.cache.charged_bytes();
         let explain = |what| explain::cannot_register(request.bytes, what, refusal, charged_bytes);
         if request.purpose == Purpose::Window {
             explain("a window");

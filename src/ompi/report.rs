@@ -1,12 +1,10 @@
 //! Printing, and who is printing. A healthy job prints nothing unless it is asked to.
 
 use std::io::{self, Write};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::AtomicU32, sync::atomic::Ordering::Relaxed};
 
 use super::sys;
-use crate::lock::Lock;
-use crate::protocol::wire::modex::Name;
+use crate::{lock::Lock, protocol::Name};
 
 /// A copy of what Open MPI knows, which the helper thread and finalize can use.
 #[derive(Clone, Default)]
@@ -16,7 +14,7 @@ pub struct Process {
     pub job_size: usize,
     pub ranks_on_host: usize,
     is_first_on_host: bool,
-    is_verbose: bool,
+    pub is_verbose: bool,
 }
 
 static OWN: Lock<Option<Process>> = Lock::new(None);
@@ -66,12 +64,8 @@ pub fn lines(lines: &[String]) {
     print(lines.iter().map(|line| format!("[rank {} on {}] {line}", own.name.rank, own.host)));
 }
 
-pub fn is_verbose() -> bool {
-    own_process().is_verbose
-}
-
 pub fn verbose(line: impl FnOnce() -> String) {
-    if is_verbose() {
+    if own_process().is_verbose {
         lines(&[line()]);
     }
 }

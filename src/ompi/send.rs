@@ -1,52 +1,33 @@
 //! The entry points for messages. None refuses work that ob1 might never offer again.
 
 use std::ffi::{c_int, c_void};
-use std::hint::cold_path;
-use std::{ptr, slice};
+use std::{hint::cold_path, ptr, slice};
 
-use super::descriptor::Descriptor;
-use super::state::State;
-use super::sys::{self, Endpoint, Module, RawDescriptor};
-use super::{guard, truncation};
-use crate::protocol::wire::frame::OWN_TAG;
+use super::sys::{self, Module, RawDescriptor};
+use super::{cache::Registrations, descriptor::Descriptor, guard, modex, state::State, truncation};
+use crate::protocol::{Message, wire::OWN_TAG};
 
 /// What `send` returns when the caller's data is no longer needed and no callback will follow.
 const FINISHED: c_int = 1;
 
-impl State {
-    fn can_carry(&self, bytes: usize) -> bool {
-        bytes <= self.settings.module.max_send_size
-    }
-
-    #[inline(never)]
-    fn allocate(&self, to: &Endpoint, bytes: usize, flags: u32) -> Descriptor {
-        // A descriptor that stays the caller's may be sent again, so its data must stay too.
-        let is_ours = flags & sys::MCA_BTL_DES_FLAGS_BTL_OWNERSHIP != 0;
-        let buffer = is_ours.then(|| self.transport.alloc(to, bytes)).flatten();
-        self.descriptors.lock().take(bytes, flags, buffer)
-    }
-}
-
 pub unsafe extern "C" fn alloc(
     _: *mut Module,
-    endpoint: *mut sys::RawEndpoint,
+    _: *mut sys::RawEndpoint,
     _order: u8,
     bytes: usize,
     flags: u32,
 ) -> *mut RawDescriptor {
-    // SAFETY: this is an entry point, and the endpoint is from `add_procs`.
-    let (state, to) = unsafe { (State::get(), sys::endpoint(endpoint)) };
-    guard(|| state.can_carry(bytes).then(|| state.allocate(to, bytes, flags).into_raw()))
-        .unwrap_or_default()
+    // SAFETY: this is an entry point.
+    let state = unsafe { State::get() };
+    if bytes > state.settings.module.max_send_size {
+        return ptr::null_mut();
+    }
+    guard(|| state.descriptors.lock().take(bytes, &[], flags).into_raw())
 }
 
 pub unsafe extern "C" fn free(_: *mut Module, raw: *mut RawDescriptor) -> c_int {
     // SAFETY: Open MPI frees only descriptors that it has from this module, and once.
-    let (state, mut descriptor) = unsafe { (State::get(), Descriptor::from_raw(raw)) };
-    guard(|| {
-        descriptor.take_buffer().into_iter().for_each(|buffer| state.transport.free(buffer));
-        state.descriptors.lock().give(descriptor);
-    });
+    guard(|| unsafe { State::get().descriptors.lock().give(Descriptor::from_raw(raw)) });
     sys::OPAL_SUCCESS
 }
 
@@ -59,21 +40,29 @@ pub unsafe extern "C" fn prepare_src(
     size: *mut usize,
     flags: u32,
 ) -> *mut RawDescriptor {
-    // SAFETY: as in `alloc`. Open MPI passes the count to pack, and reads back what was packed.
+    // SAFETY: this is an entry point, and the endpoint is from `add_procs`. Open MPI passes the count to pack, and reads back what was packed.
     let (state, to, size) = unsafe { (State::get(), sys::endpoint(endpoint), &mut *size) };
     guard(|| {
         // ob1 offers a later fragment again from its progress function; a first one it may not.
         let can_wait = flags & sys::MCA_BTL_DES_FLAGS_PRIORITY == 0;
-        if !state.can_carry(reserve) || (can_wait && state.transport.is_congested(to)) {
-            return ptr::null_mut();
+        let room_bytes = state.settings.module.max_send_size.checked_sub(reserve);
+        let room_bytes = room_bytes.filter(|_| !(can_wait && state.transport.is_congested(to)));
+        let Some(room_bytes) = room_bytes else { return ptr::null_mut() };
+        *size = room_bytes.min(*size);
+        // Under ULFM, ob1 gives the buffer back to the program when the peer dies, without asking.
+        let may_refer = *size > 0 && !state.is_fault_tolerant;
+        // SAFETY: the convertor is prepared for a send.
+        if let Some(data) = may_refer.then(|| unsafe { sys::contiguous_data(convertor) }).flatten()
+        {
+            let data = ptr::slice_from_raw_parts(data, *size);
+            return state.descriptors.lock().take(reserve, data, flags).into_raw();
         }
-        *size = (*size).min(state.settings.module.max_send_size - reserve);
-        let mut descriptor = state.allocate(to, reserve + *size, flags);
+        let mut descriptor = state.descriptors.lock().take(reserve + *size, &[], flags);
         if *size > 0 {
             // SAFETY: the convertor is the caller's, and the descriptor has room for both parts.
-            *size = unsafe { sys::glue_pack(convertor, descriptor.data().add(reserve), *size) };
+            *size = unsafe { sys::glue_pack(convertor, descriptor.memory().add(reserve), *size) };
         }
-        descriptor.set_len(reserve + *size);
+        descriptor.segments[0].seg_len = (reserve + *size) as u64;
         descriptor.into_raw()
     })
 }
@@ -87,16 +76,19 @@ pub unsafe extern "C" fn send(
     if tag == OWN_TAG {
         return sys::OPAL_ERR_BAD_PARAM;
     }
-    // SAFETY: as in `alloc`. Open MPI leaves our descriptor alone until the callback.
+    // SAFETY: as in `prepare_src`. Open MPI leaves our descriptor alone until the callback.
     let (state, to, mut descriptor) =
         unsafe { (State::get(), sys::endpoint(endpoint), Descriptor::from_raw(raw)) };
     guard(|| {
-        descriptor.set_destination(endpoint, tag);
+        descriptor.destination = (endpoint, tag);
         if tag == truncation::PUT_TAG {
-            state.registrations.limit_put(descriptor.as_mut());
+            let Registrations { receives, cache, .. } = &state.registrations;
+            let bytes = descriptor.parts()[0].len();
+            // SAFETY: that much of its own memory holds the request.
+            let request = unsafe { slice::from_raw_parts_mut(descriptor.memory(), bytes) };
+            truncation::limit_put(*receives, cache, request);
         }
-        let (buffer, fetch) = (descriptor.take_buffer(), |name| state.modex.fetch(name));
-        match state.transport.send(to, tag, descriptor, buffer, fetch) {
+        match state.transport.send(to, tag, descriptor, modex::fetch) {
             None => return sys::OPAL_SUCCESS,
             Some(sent) if sent.is_ours() => state.descriptors.lock().give(sent),
             Some(sent) => _ = sent.into_raw(),
@@ -118,7 +110,7 @@ pub unsafe extern "C" fn sendi(
     tag: u8,
     fallback: *mut *mut RawDescriptor,
 ) -> c_int {
-    // SAFETY: as in `alloc`. Every caller has a header, and it and the data are that long. With no
+    // SAFETY: as in `prepare_src`. Every caller has a header, and it and the data are that long. With no
     // payload the convertor is null or uninitialised, and so may `fallback`'s target be.
     guard(|| unsafe {
         let data = match payload_bytes {

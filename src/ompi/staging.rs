@@ -3,8 +3,7 @@
 //! osc/rdma takes 32 KiB from a free list for each window that it uses a BTL for. `MPI_Win_free`
 //! deregisters the buffer and forgets it, so without this each window would leak one.
 
-use std::cell::Cell;
-use std::ptr;
+use std::{cell::Cell, ptr};
 
 use super::{fault_tolerance, guard, sys};
 

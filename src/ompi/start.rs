@@ -3,10 +3,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Once};
 
-use super::cache::Registrations;
-use super::modex::Modex;
-use super::state::State;
-use super::{guard, helper, module, parameters, report, stop, sys};
+use super::{cache::Registrations, guard, helper, modex, module, parameters, report};
+use super::{state::State, stop, sys};
 use crate::protocol::Transport;
 use crate::settings::{self, Settings};
 use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
@@ -24,8 +22,8 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     let own = report::own_process();
     settings.transport.memlock_bytes = memlock_limit_bytes();
     settings.transport.expected_peers = own.job_size.saturating_sub(1).max(1);
-    let (waiter, registrar, link_megabits) =
-        (verbs.waiter(), verbs.registrar(), verbs.link_megabits());
+    let (waiter, link_megabits) = (verbs.waiter(), verbs.link_megabits());
+    let for_cache = (verbs.registrar(), verbs.waiter());
     // The standard library keys this from the system's random source.
     let token = RandomState::new().hash_one(own.name);
     let transport = match Transport::new(verbs, &settings.transport, own.name, token) {
@@ -33,20 +31,18 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         Err(fault) => return step_aside(&format!("{fault}. {}", fault.remedy()), true, &settings),
     };
 
-    let plan = transport.plan();
+    let plan = &transport.plan;
     report::verbose(|| {
         let queues = settings::receive_queues_text(&plan.config.queues);
         format!("receive queues as fitted to the device and the memlock limit: {queues}")
     });
-    let (locked_bytes, leave_pinned) = (plan.cache_limit_bytes, parameters::leave_pinned());
-    let registrations = Registrations::new(registrar, locked_bytes, leave_pinned, waiter.clone());
+    let registrations = Registrations::new(for_cache, plan, parameters::leave_pinned());
     report::verbose(|| format!("registration cache: {}", registrations.describe()));
     let (descriptors, on_error, added, is_stopped) = Default::default();
     let state = Arc::new(State {
         transport,
         registrations,
         descriptors,
-        modex: Modex(component.cast()),
         on_error,
         added,
         is_fault_tolerant: sys::runtime().is_fault_tolerant,
@@ -54,7 +50,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         settings,
     });
     module::describe(component, &state, link_megabits);
-    state.modex.publish(state.transport.modex_entry());
+    modex::publish(&state.transport.modex_entry);
     State::replace(Some(Arc::clone(&state)));
     if let Err(error) = helper::start(state, waiter) {
         report::die(&format!("cannot start the helper thread: {error}"));
@@ -73,7 +69,7 @@ extern "C" fn stop_at_exit() {
 }
 
 fn describe_settings(settings: &Settings) {
-    if report::is_verbose() {
+    if report::own_process().is_verbose {
         let effective = settings.effective.iter().map(ToString::to_string);
         let ignored = settings::ignored(parameters::typed_names().into_iter());
         report::lines(&effective.chain(ignored).collect::<Vec<_>>());
@@ -93,22 +89,17 @@ fn describe_ports(survey: &Survey, settings: &Settings) {
     // With no port left, the reason for stepping aside says it all.
     let has_port = survey.ports.iter().any(|finding| finding.verdict.is_ok());
     if settings.warn_nonexistent_if && has_port && !survey.unmatched.is_empty() {
-        report::warn_once_per_host(&format!(
-            "{} has no port named {}, which btl_verbs_if_include or btl_verbs_if_exclude lists",
-            report::own_process().host,
-            survey.unmatched.join(" or "),
-        ));
+        let (host, names) = (report::own_process().host, survey.unmatched.join(" or "));
+        let it = "btl_verbs_if_include or btl_verbs_if_exclude";
+        report::warn_once_per_host(&format!("{host} has no port named {names}, which {it} lists"));
     }
 }
 
 /// The reason, and whether the user needs telling: a host with no working port is no news, but a
 /// port that a setting or a limit has ruled out is.
 fn why_no_port(survey: &Survey) -> (String, bool) {
-    let is_news = |reason: &Unusable| {
-        reason.setting().is_some() || matches!(reason, Unusable::Memlock { .. })
-    };
-    let reasons =
-        survey.ports.iter().filter_map(|port| Some((&port.name, port.verdict.as_ref().err()?)));
+    let is_news = |it: &Unusable| it.setting().is_some() || matches!(it, Unusable::Memlock { .. });
+    let reasons = survey.ports.iter().filter_map(|it| Some((&it.name, it.verdict.as_ref().err()?)));
     let Some((name, reason)) = reasons.min_by_key(|(_, reason)| !is_news(reason)) else {
         return ("there is no RDMA device".into(), false);
     };

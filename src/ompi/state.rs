@@ -1,22 +1,15 @@
 //! All that the entry points share. It exists from the component's init to the module's finalize.
 
-use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::{ptr, sync::Arc};
 
 use rustc_hash::FxHashSet;
 
-use super::cache::Registrations;
-use super::callback::Callback;
-use super::descriptor::{Descriptor, FreeLists};
-use super::modex::Modex;
-use super::sys;
-use crate::lock::Lock;
-use crate::protocol::counters::Counters;
-use crate::protocol::{Client, EndpointId, Transport};
-use crate::settings::Settings;
-use crate::verbs::Verbs;
+use super::descriptor::{Descriptor, FreeList};
+use super::{cache::Registrations, callback::Callback, sys};
+use crate::protocol::{Client, Counters, EndpointId, Transport};
+use crate::{lock::Lock, settings::Settings, verbs::Verbs};
 
 pub struct OpenMpi;
 
@@ -29,9 +22,8 @@ pub struct State {
     /// Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
     pub transport: Transport<Verbs, OpenMpi>,
     pub registrations: Registrations,
-    pub descriptors: Lock<FreeLists>,
-    pub modex: Modex,
-    pub on_error: Lock<sys::mca_btl_base_module_error_cb_fn_t>,
+    pub descriptors: Lock<FreeList>,
+    pub on_error: Lock<sys::ErrorFn>,
     /// The processes of other jobs that Open MPI has added, and so holds a reference to.
     pub added: Lock<FxHashSet<EndpointId>>,
     pub is_fault_tolerant: bool,
@@ -57,7 +49,6 @@ impl State {
     /// # Safety
     ///
     /// The module is not finalized while the result is in use.
-    #[inline(always)]
     pub unsafe fn if_started<'a>() -> Option<&'a Self> {
         // SAFETY: the owner keeps it until then.
         unsafe { CURRENT.load(Acquire).as_ref() }
@@ -66,7 +57,6 @@ impl State {
     /// # Safety
     ///
     /// The caller is an entry point of the module, which Open MPI calls only before its finalize.
-    #[inline(always)]
     pub unsafe fn get<'a>() -> &'a Self {
         // SAFETY: by the caller's promise.
         unsafe { Self::if_started().unwrap_unchecked() }

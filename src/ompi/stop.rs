@@ -1,19 +1,13 @@
 //! Stopping the transport, once it has sent what it accepted.
 
-use std::net::Ipv6Addr;
-use std::sync::atomic::Ordering::Release;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{net::Ipv6Addr, sync::atomic::Ordering::Release, thread};
 
-use super::state::State;
-use super::{explain, helper, report};
-use crate::protocol::Event;
-use crate::protocol::counters::COUNTERS;
-use crate::protocol::wire::modex::Port;
+use super::{explain, helper, report, state::State};
+use crate::protocol::{COUNTERS, Event, Port, Report};
 
 /// Leaves the CPU to peers and software devices while the last sends drain.
 const CLOSING_PAUSE: Duration = Duration::from_micros(50);
-
 /// The pause grows to this while a peer computes.
 const MAX_CLOSING_PAUSE: Duration = Duration::from_millis(2);
 
@@ -26,7 +20,7 @@ pub fn stop() {
     while {
         transport.poll(|event| match event {
             Event::Frame(frame) => transport.release(frame),
-            Event::Sent(descriptor, _) if !descriptor.is_ours() => _ = descriptor.into_raw(),
+            Event::Report(Report::Sent(sent, _)) if !sent.is_ours() => _ = sent.into_raw(),
             _ => {}
         });
         !transport.is_closed()
@@ -45,7 +39,7 @@ fn print_summary(state: &State) {
     let (own, counters) = (report::own_process(), state.counters());
     let prefix = format!("rank={} host={}", own.name.rank, own.host);
     let cache = state.registrations.describe();
-    let ports = state.transport.rails().iter().enumerate().map(|(rail, capabilities)| {
+    let ports = state.transport.rails.iter().enumerate().map(|(rail, capabilities)| {
         let Port { number, gid, mtu_bytes, method, .. } = capabilities.port;
         let device = capabilities.name.rsplit_once(':').map_or("", |(device, _)| device);
         let (gid, bytes) = (Ipv6Addr::from(gid), state.transport.rma_bytes(rail));

@@ -5,8 +5,7 @@ use std::mem::MaybeUninit;
 
 pub use self::generated::*;
 use super::offered::{GlueName, GlueRuntime};
-use crate::protocol::EndpointHandle;
-use crate::protocol::wire::modex::Name;
+use crate::protocol::{EndpointHandle, Name};
 use crate::verbs::Verbs;
 
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, warnings, unsafe_op_in_unsafe_fn)]
@@ -20,12 +19,12 @@ pub type Module = mca_btl_base_module_t;
 pub type RawEndpoint = mca_btl_base_endpoint_t;
 pub type RawDescriptor = mca_btl_base_descriptor_t;
 pub type RawHandle = mca_btl_base_registration_handle_t;
+pub type ErrorFn = mca_btl_base_module_error_cb_fn_t;
 pub type Endpoint = EndpointHandle<Verbs>;
 
 /// # Safety
 ///
 /// `raw` is an endpoint of the transport, and the transport outlives the result.
-#[inline(always)]
 pub unsafe fn endpoint<'a>(raw: *mut RawEndpoint) -> &'a Endpoint {
     // SAFETY: by the caller's promise.
     unsafe { &*raw.cast() }
@@ -44,7 +43,6 @@ pub fn module() -> *mut Module {
 /// # Safety
 ///
 /// The convertor is prepared for a send.
-#[inline(always)]
 pub unsafe fn contiguous_data(convertor: *const opal_convertor_t) -> Option<*const u8> {
     // SAFETY: by the caller's promise.
     let (it, offset) = unsafe { (&*convertor, (*(*convertor).pDesc).true_lb) };
@@ -53,44 +51,38 @@ pub unsafe fn contiguous_data(convertor: *const opal_convertor_t) -> Option<*con
     is_plain.then_some(it.pBaseBuf.wrapping_add(it.bConverted).wrapping_offset(offset))
 }
 
+pub fn segment(address: *const u8, bytes: usize) -> mca_btl_base_segment_t {
+    let seg_addr = opal_ptr_t { pval: address.cast_mut().cast() };
+    mca_btl_base_segment_t { seg_addr, seg_len: bytes as u64 }
+}
+
 /// Whoever has registered a tag, for the messages of one sender.
 ///
 /// # Safety
 ///
 /// `tag` is under 255, and `endpoint` outlives the result.
-#[inline(always)]
 pub unsafe fn receiver(endpoint: *mut RawEndpoint, tag: u8) -> Option<impl Fn(&[u8])> {
     // SAFETY: the table has an entry for each such tag.
-    let mca_btl_active_message_callback_t { cbfunc, cbdata } =
-        unsafe { *glue_triggers.add(tag.into()) };
-    let receive = cbfunc?;
+    let trigger = unsafe { *glue_triggers.add(tag.into()) };
+    let (receive, cbdata) = (trigger.cbfunc?, trigger.cbdata);
     // SAFETY: receivers only read the message, and in 4.1 no other field of the descriptor.
-    Some(
-        #[inline(always)]
-        move |message: &[u8]| unsafe {
-            let seg_addr = opal_ptr_t { pval: message.as_ptr().cast_mut().cast() };
-            let des_segments =
-                &mut mca_btl_base_segment_t { seg_addr, seg_len: message.len() as u64 };
-            #[cfg(open_mpi_4)]
-            {
-                let (mut descriptor, _) = (MaybeUninit::<RawDescriptor>::uninit(), endpoint);
-                let it = descriptor.as_mut_ptr();
-                ((*it).des_segments, (*it).des_segment_count) = (des_segments, 1);
-                receive(module(), tag, it, cbdata);
-            }
-            #[cfg(not(open_mpi_4))]
-            receive(
-                module(),
-                &mca_btl_base_receive_descriptor_t {
-                    endpoint,
-                    des_segments,
-                    des_segment_count: 1,
-                    tag,
-                    cbdata,
-                },
-            );
-        },
-    )
+    let receiver = move |message: &[u8]| unsafe {
+        let des_segments = &mut segment(message.as_ptr(), message.len());
+        #[cfg(open_mpi_4)]
+        {
+            let (mut descriptor, _) = (MaybeUninit::<RawDescriptor>::uninit(), endpoint);
+            let it = descriptor.as_mut_ptr();
+            ((*it).des_segments, (*it).des_segment_count) = (des_segments, 1);
+            receive(module(), tag, it, cbdata);
+        }
+        #[cfg(not(open_mpi_4))]
+        {
+            use mca_btl_base_receive_descriptor_t as Message;
+            let it = Message { endpoint, des_segments, des_segment_count: 1, tag, cbdata };
+            receive(module(), &it, cbdata);
+        }
+    };
+    Some(receiver)
 }
 
 pub fn is_on_accelerator(address: *const c_void) -> bool {

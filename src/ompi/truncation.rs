@@ -4,12 +4,10 @@
 //! the buffer. So such a transfer is cut short here, and reported as whole.
 
 use std::ffi::c_void;
-use std::ptr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::handle::Public;
-use super::{report, sys};
+use super::{handle::Public, report, sys};
 use crate::rcache::{Cache, pages_of};
 
 /// ob1's `MCA_PML_OB1_HDR_TYPE_PUT`.
@@ -36,9 +34,8 @@ impl Receives {
         // SAFETY: it only compares sizes.
         let is_found = unsafe { sys::glue_requests_match() };
         if !is_found {
-            report::verbose(|| {
-                "ob1's requests are not laid out as expected, so large messages are copied".into()
-            });
+            let text = "ob1's requests are not laid out as expected, so large messages are copied";
+            report::verbose(|| text.into());
         }
         is_found.then_some(Self(()))
     }
@@ -70,8 +67,7 @@ impl Receives {
 #[cold]
 pub fn limit_put(receives: Option<Receives>, cache: &Cache, message: &mut [u8]) {
     let limited = PutRequest::mut_from_bytes(message).ok().and_then(|request| {
-        let [fragment, local] =
-            [request.fragment, request.address].map(ptr::with_exposed_provenance);
+        let (fragment, local) = (request.fragment as *const _, request.address as *const _);
         // SAFETY: ob1 has just written this request, in this process.
         let room_bytes = unsafe { receives?.room_bytes(cache, fragment, local, request.bytes) }?;
         request.handle.max_put_bytes = room_bytes as u64;
@@ -79,7 +75,8 @@ pub fn limit_put(receives: Option<Receives>, cache: &Cache, message: &mut [u8]) 
     });
     if limited.is_none() {
         report::die(
-            "this Open MPI's puts cannot be kept within a receive buffer. Add get to btl_verbs_flags, and unset btl_verbs_min_rdma_pipeline_size.",
+            "this Open MPI's puts cannot be kept within a receive buffer. Add get to \
+             btl_verbs_flags, and unset btl_verbs_min_rdma_pipeline_size.",
         );
     }
 }

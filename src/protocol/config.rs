@@ -1,15 +1,17 @@
 //! The transport's settings, already checked. Their defaults are the product's.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
+
+use super::Role;
 
 /// The most entries in `receive_queues`.
 pub const MAX_QUEUES: usize = 8;
 /// The most buffers in one receive queue: it keeps frames in flight within a 16-bit sequence.
 pub const MAX_QUEUE_DEPTH: usize = 32768;
 /// The smallest and the largest message size that a receive queue may be given.
-pub const MESSAGE_BYTES_RANGE: std::ops::RangeInclusive<usize> = 32..=4 << 20;
+pub const MESSAGE_BYTES_RANGE: RangeInclusive<usize> = 32..=4 << 20;
 /// The smallest and the largest eager ring. Its size is a power of two.
-pub const RING_BYTES_RANGE: std::ops::RangeInclusive<usize> = 4096..=1 << 20;
+pub const RING_BYTES_RANGE: RangeInclusive<usize> = 4096..=1 << 20;
 /// 16 KiB of user data, behind any of ob1's headers.
 pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + 112;
 
@@ -29,7 +31,7 @@ pub struct Config {
     pub ring_bytes: usize,
     pub coalescing: bool,
     /// Messages to one peer, with no progress call between them, that go at once.
-    pub coalescing_threshold: u32,
+    pub coalescing_threshold: Option<u32>,
     /// Do atomics on this process's memory with its CPU, even if the device has them.
     pub software_atomics: bool,
     /// The longest single put or get. Lowered to what both ports allow. At least 4096.
@@ -57,6 +59,11 @@ impl Config {
     pub fn max_message_bytes(&self) -> usize {
         self.queues.last().map_or(0, |queue| queue.message_bytes)
     }
+
+    pub fn queue_of(&self, role: Role) -> Option<&QueueSpec> {
+        let Role::Messages { queue } = role else { return None };
+        self.queues.get(usize::from(queue))
+    }
 }
 
 impl Default for Config {
@@ -70,7 +77,7 @@ impl Default for Config {
             max_eager_rdma: 16,
             ring_bytes: 256 << 10,
             coalescing: true,
-            coalescing_threshold: 1,
+            coalescing_threshold: None,
             software_atomics: false,
             max_request_bytes: 1 << 30,
             send_cqes: 4096,
@@ -135,11 +142,7 @@ impl QueueSpec {
     /// One peer's credits leave a quarter of the first buffers to the others.
     pub fn default_for(message_bytes: usize) -> Self {
         let initial = ((2 << 20) / message_bytes).clamp(4, 256);
-        Self {
-            message_bytes,
-            depth: initial * 8,
-            refill_batch: 16,
-            sharing: Sharing::Shared { max_sends: initial * 3 / 4, initial },
-        }
+        let sharing = Sharing::Shared { max_sends: initial * 3 / 4, initial };
+        Self { message_bytes, depth: initial * 8, refill_batch: 16, sharing }
     }
 }

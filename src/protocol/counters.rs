@@ -7,13 +7,6 @@ pub struct Counter {
     pub read: fn(&Counters) -> u64,
 }
 
-impl Counter {
-    /// Whether it says how things stand, rather than how often something has happened.
-    pub fn is_level(&self) -> bool {
-        self.name.starts_with("open_") || self.name.ends_with("pinned_bytes")
-    }
-}
-
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {
         #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -6,12 +6,8 @@
 
 use std::ops::Range;
 
-use super::fault::{DeviceError, Fault, Status};
-use super::wire::Bytes;
-pub use super::wire::handshake::{PRIVATE_DATA_BYTES, PrivateData};
-pub use super::wire::modex::MAX_RAILS;
-use super::wire::modex::Port;
-pub use super::wire::{Atomic, Remote};
+pub use super::wire::{Atomic, PRIVATE_DATA_BYTES, PrivateData, Remote, modex::MAX_RAILS};
+use super::{DeviceError, DeviceResult, Fault, Port, Status, wire::Bytes};
 
 /// A set of RDMA ports, with the means to connect them to other processes' ports.
 pub trait Fabric: Sized {
@@ -40,34 +36,22 @@ pub trait Fabric: Sized {
         count: usize,
         bytes: usize,
         access: Access,
-    ) -> Result<Vec<Self::Buffer>, DeviceError>;
+    ) -> DeviceResult<Vec<Self::Buffer>>;
 
     /// Creates one of a rail's completion queues, before any queue pair that uses it.
-    fn create_cq(
-        &mut self,
-        rail: usize,
-        kind: CqKind,
-        entries: usize,
-    ) -> Result<Self::Cq, DeviceError>;
+    fn create_cq(&mut self, rail: usize, kind: CqKind, entries: usize) -> DeviceResult<Self::Cq>;
 
-    fn create_srq(&mut self, rail: usize, depth: usize) -> Result<Self::Srq, DeviceError>;
+    fn create_srq(&mut self, rail: usize, depth: usize) -> DeviceResult<Self::Srq>;
 
     /// Its sends complete on [`CqKind::Main`]. It gets receives only just before it is connected.
-    fn create_qp(
-        &mut self,
-        spec: QpSpec<'_, Self>,
-    ) -> Result<(Self::QueuePair, Self::Connection), DeviceError>;
+    fn create_qp(&mut self, it: QpSpec<Self>) -> DeviceResult<(Self::QueuePair, Self::Connection)>;
 
     /// Whether a connected queue pair places the bytes of an incoming write in ascending order.
     fn places_in_order(&self, connection: &Self::Connection) -> bool;
 
-    /// Sends `request` to `to`. The answer comes as an [`AsyncEvent`].
-    fn connect(
-        &mut self,
-        connection: &mut Self::Connection,
-        to: &Port,
-        request: &PrivateData,
-    ) -> Result<(), DeviceError>;
+    /// Sends a request to `to`. The answer comes as an [`AsyncEvent`].
+    fn connect(&mut self, it: &mut Self::Connection, to: &Port, step: &PrivateData)
+    -> DeviceResult;
 
     /// Connects the passive side's queue pair to the requester's, and sends `reply`.
     fn accept(
@@ -76,7 +60,7 @@ pub trait Fabric: Sized {
         requester: Self::ReplyTo,
         attributes: &QpAttributes,
         reply: &PrivateData,
-    ) -> Result<(), DeviceError>;
+    ) -> DeviceResult;
 
     /// Connects the active side's queue pair once its request is accepted, and tells the other
     /// side: by sending `ready`, or in a way that raises [`AsyncEvent::Established`] there.
@@ -85,7 +69,7 @@ pub trait Fabric: Sized {
         connection: &mut Self::Connection,
         attributes: &QpAttributes,
         ready: &PrivateData,
-    ) -> Result<(), DeviceError>;
+    ) -> DeviceResult;
 
     /// Sends the last step of the handshake again, where the method can lose one.
     fn resend(&mut self, connection: &mut Self::Connection);
@@ -154,7 +138,7 @@ pub trait ReceiveQueue<B> {
         &self,
         offset: usize,
         receives: impl Iterator<Item = (u64, &'a B)>,
-    ) -> Result<(), DeviceError>
+    ) -> DeviceResult
     where
         B: 'a;
 }
@@ -164,7 +148,7 @@ pub trait QueuePair<F: Fabric>: ReceiveQueue<F::Buffer> + Clone {
     fn number(&self) -> u32;
 
     /// After an error the request may or may not have been posted.
-    fn post(&self, request: WorkRequest<'_, F>) -> Result<(), DeviceError>;
+    fn post(&self, request: WorkRequest<'_, F>) -> DeviceResult;
 }
 
 /// What a port can do: what its device reported, less what its driver is known to get wrong.
@@ -252,16 +236,12 @@ pub enum Operation {
     Atomic(Remote, Atomic),
 }
 
-/// The local side of a request. It is never empty, which drivers disagree about.
+/// The local side of a request. It is never empty, which drivers disagree about. What is inline is
+/// copied by the post, and no longer than the queue pair's inline size.
 pub enum Data<'a, F: Fabric> {
-    /// Copied by the post; no longer than the queue pair's inline size.
     Inline(&'a [u8]),
     Buffer(&'a F::Buffer, Range<usize>),
-    Memory {
-        memory: &'a F::Memory,
-        range: Range<usize>,
-        inline: bool,
-    },
+    Memory { memory: &'a F::Memory, range: Range<usize>, inline: bool },
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,12 +1,9 @@
 //! Everything that can go wrong, each with the words that a user reads.
 
 use std::io;
-
 use thiserror::Error;
 
-use super::ids::EndpointId;
-use super::wire::WireError;
-use super::wire::modex::{Name, Port};
+use super::{EndpointId, Name, Port, wire::WireError};
 
 /// A verbs or rdma_cm call that failed.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
@@ -45,6 +42,9 @@ pub enum Status {
     #[error("a work request failed: {0}")]
     Other(&'static str),
 }
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+pub type DeviceResult<T = ()> = Result<T, DeviceError>;
 
 /// Why a peer cannot be used.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -94,14 +94,8 @@ pub const RAISE_MEMLOCK: &str =
 impl Fault {
     /// Whether trying to connect again would be a waste of time.
     pub(super) fn is_lasting(&self) -> bool {
-        matches!(
-            self,
-            Self::DeviceLost(_)
-                | Self::CompletionsFull { .. }
-                | Self::Memlock { .. }
-                | Self::NoRoute
-                | Self::PeerAtLimit
-        )
+        let is_at_limit = matches!(self, Self::CompletionsFull { .. } | Self::Memlock { .. });
+        is_at_limit || matches!(self, Self::PeerAtLimit | Self::DeviceLost(_) | Self::NoRoute)
     }
 
     /// Whether a failed attempt to connect may be a link's fault. A link that is down shows as
@@ -182,8 +176,8 @@ pub struct Failure {
     /// Whether a message for the peer was unsent, or a put, get or atomic unfinished. Frames that the
     /// device had taken do not count.
     pub had_work: bool,
-    /// Whether anything that was accepted for the peer is not known to have arrived.
-    pub may_lack_messages: bool,
+    /// If anything that was accepted for the peer is not known to have arrived.
+    pub loss: Option<Loss>,
 }
 
 /// Work that was accepted for a peer and may not have reached it, where no [`Failure`] says so.

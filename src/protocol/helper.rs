@@ -1,31 +1,21 @@
 //! The helper thread's share: tasks, events and timers, and progress for an application that is
 //! computing.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use super::cm::{ConnectionManager, Provisioner, Timers};
-use super::data_path::DataPath;
-use super::endpoint::{Client, Task};
-use super::fabric::{Fabric, Host};
-use super::fault::Fault;
-use super::plan::Plan;
-use super::rail::Pinned;
+use super::cm::{ConnectionManager, Need, Timers};
+use super::{Client, Fabric, Result, data_path::DataPath, endpoint::Task, plan::Plan};
 use crate::lock::Lock;
 
 /// While messages are held or stalled, they are moved on this often.
 const TICK: Duration = Duration::from_millis(2);
-
 /// The most steps of the connection manager's that one call takes. Each may block, and the clock is
 /// read only between calls.
 const STEPS_PER_CALL: usize = 8;
-
 /// A helper that is called later than it asked by more than this has not been running.
 const MAX_LATENESS: Duration = Duration::from_millis(50);
-
 /// While closing, silent queue pairs are tested this many times within `close_timeout`.
 const CLOSING_ROUNDS: u32 = 10;
-
 /// How long a free list makes do after it has failed to grow.
 const REGROW_PAUSE: Duration = Duration::from_secs(5);
 
@@ -34,10 +24,8 @@ enum Timer {
     Tick,
     /// With its interval.
     Keepalive(Duration),
-    Regrow {
-        rail: usize,
-        class: usize,
-    },
+    /// A rail and a class of its send buffers.
+    Regrow(usize, usize),
 }
 
 /// The time for which the process has run. Timers leave out the rest.
@@ -64,7 +52,6 @@ impl RunningClock {
 pub struct Helper<F: Fabric, C: Client> {
     data: Arc<Lock<DataPath<F, C>>>,
     cm: ConnectionManager<F, C>,
-    host: F::Host,
     clock: RunningClock,
     timers: Timers<Timer>,
     keepalive_interval: Option<Duration>,
@@ -73,45 +60,35 @@ pub struct Helper<F: Fabric, C: Client> {
 }
 
 impl<F: Fabric, C: Client> Helper<F, C> {
-    pub fn new(
-        fabric: F,
-        plan: &Plan,
-        data: &Arc<Lock<DataPath<F, C>>>,
-        pinned: &Arc<Pinned>,
-    ) -> Result<Self, Fault> {
-        let host = fabric.host();
-        let cm = ConnectionManager::new(Provisioner::new(fabric, plan, data, pinned)?, data);
-        let (clock, timers) = (RunningClock::default(), Timers::new());
-        let (data, keepalive_interval) = (Arc::clone(data), plan.config.probe_interval);
-        Ok(Self { data, cm, host, clock, timers, keepalive_interval, has_events: false })
+    pub fn new(fabric: F, plan: &Plan, data: &Arc<Lock<DataPath<F, C>>>) -> Result<Self> {
+        let (cm, data) = (ConnectionManager::new(fabric, plan, data)?, Arc::clone(data));
+        let keepalive_interval = plan.config.probe_interval;
+        let (clock, timers, has_events) = Default::default();
+        Ok(Self { data, cm, clock, timers, keepalive_interval, has_events })
     }
 
     pub fn serve(&mut self, now: Duration, may_have_events: bool) -> Option<Duration> {
-        let is_first_call = self.timers.next_deadline().is_none();
         let now = self.clock.read(now, self.cm.timeout());
-        self.timers.set_time(now);
-        self.cm.set_time(now);
-        if let Some(interval) = self.keepalive_interval.filter(|_| is_first_call) {
+        (self.timers.now, self.cm.timers.now) = (now, now);
+        if let (Some(interval), None) = (self.keepalive_interval, self.timers.next_deadline()) {
             self.timers.after(interval, Timer::Keepalive(interval));
         }
         self.has_events |= may_have_events;
         let mut steps = 0;
         loop {
-            let task = self.data.lock().context().tasks.pop();
+            let task = self.data.lock().btl.next_task();
             if let Some(task) = task {
                 self.perform(task);
             } else if let Some(timer) = self.timers.pop_due() {
                 self.fire(timer);
-            } else if steps == STEPS_PER_CALL {
-                self.host.wake_helper();
-                break;
-            } else if self.take_cm_step() {
+            } else if steps < STEPS_PER_CALL && self.take_cm_step() {
                 (steps, self.clock.may_have_blocked) = (steps + 1, true);
-            } else if self.data.lock().context().tasks.try_sleep() {
+            } else if self.data.lock().btl.try_sleep(steps == STEPS_PER_CALL) {
                 break;
             }
         }
-        let deadline = self.timers.next_deadline().into_iter().chain(self.cm.next_deadline()).min();
+        let deadline =
+            self.timers.next_deadline().into_iter().chain(self.cm.timers.next_deadline()).min();
         self.clock.due = deadline.map(|deadline| deadline + self.clock.stopped);
         self.clock.due
     }
@@ -128,15 +105,15 @@ impl<F: Fabric, C: Client> Helper<F, C> {
             Task::OfferRing(id) => self.cm.offer_ring(id),
             Task::RailLost(rail, fault) => self.cm.lose_rail(rail, &fault),
             Task::Tick => self.timers.after(TICK, Timer::Tick),
-            Task::Grow { rail, class } => {
-                if self.cm.provisioner().grow_free_list(rail, class).is_err() {
-                    self.data.lock().with_rail(rail, |rail| rail.free_lists().stop_growing(class));
-                    self.timers.after(REGROW_PAUSE, Timer::Regrow { rail, class });
+            Task::Grow(rail, class) => {
+                if self.cm.grow_free_list(rail, class, Need::Optional).is_err() {
+                    self.data.lock().with_rail(rail, |rail| rail.free_list(class).let_grow(false));
+                    self.timers.after(REGROW_PAUSE, Timer::Regrow(rail, class));
                 }
             }
             Task::Close => {
                 self.cm.close();
-                let close_timeout = self.data.lock().context().config.close_timeout;
+                let close_timeout = self.data.lock().btl.config.close_timeout;
                 let interval = (close_timeout / CLOSING_ROUNDS).max(TICK);
                 if self.keepalive_interval.replace(interval) != Some(interval) {
                     self.timers.after(interval, Timer::Keepalive(interval));
@@ -153,9 +130,7 @@ impl<F: Fabric, C: Client> Helper<F, C> {
                 data.keep_alive(interval);
                 self.timers.after(interval, timer);
             }
-            Timer::Regrow { rail, class } => {
-                data.with_rail(rail, |rail| rail.free_lists().resume_growing(class));
-            }
+            Timer::Regrow(rail, class) => data.btl.rails[rail].free_list(class).let_grow(true),
             Timer::Tick | Timer::Keepalive(_) => {}
         }
     }

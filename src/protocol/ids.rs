@@ -1,29 +1,65 @@
 //! Identifiers. Each is a number and never an address, so one that outlives its object is harmless.
 
-const ENDPOINT_BITS: u32 = 24;
-const GENERATION_BITS: u32 = 20;
-const COUNT_BITS: u32 = 18;
-const QP_SHIFT: u32 = COUNT_BITS + 2;
-
+const GENERATION_BITS: u32 = 15;
+const COUNT_BITS: u32 = 17;
+/// What stands for [`Role::Rma`] in place of a queue.
+const NO_QUEUE: u8 = 15;
 /// The most peers that a process can have in its life.
-pub const MAX_ENDPOINTS: usize = 1 << ENDPOINT_BITS;
+pub const MAX_ENDPOINTS: usize = 1 << 24;
 
 /// An endpoint's place in the table, which it keeps until the transport ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EndpointId(pub(super) u32);
 
-/// A queue pair's endpoint, and a generation that tells that endpoint's queue pairs apart.
+/// What a queue pair carries. An endpoint sends on at most one in each role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    /// The messages of one entry of `receive_queues`.
+    Messages { queue: u8 },
+    /// Puts, gets and atomics, which must never wait behind a message that nobody has taken.
+    Rma { rail: u8 },
+}
+
+impl Role {
+    /// The one that has the eager RDMA rings, and serves the fast path.
+    pub const FIRST: Self = Self::Messages { queue: 0 };
+}
+
+/// From the top: a queue pair's endpoint, its generation, 2 bits for its rail and 4 for its queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QpId(pub u64);
 
 impl QpId {
-    pub fn new(endpoint: EndpointId, serial: u32) -> Self {
+    pub fn new(endpoint: EndpointId, serial: u32, rail: usize, role: Role) -> Self {
         let generation = u64::from(serial % (1 << GENERATION_BITS));
-        Self(u64::from(endpoint.0) << GENERATION_BITS | generation)
+        let queue = if let Role::Messages { queue } = role { queue } else { NO_QUEUE };
+        let owner = u64::from(endpoint.0) << GENERATION_BITS | generation;
+        Self(owner << 6 | (rail as u64) << 4 | u64::from(queue))
     }
 
     pub fn endpoint(self) -> EndpointId {
-        EndpointId((self.0 >> GENERATION_BITS) as u32)
+        EndpointId((self.0 >> (GENERATION_BITS + 6)) as u32)
+    }
+
+    pub fn rail(self) -> usize {
+        (self.0 >> 4 & 3) as usize
+    }
+
+    pub fn role(self) -> Role {
+        match self.0 as u8 & 15 {
+            NO_QUEUE => Role::Rma { rail: self.rail() as u8 },
+            queue => Role::Messages { queue },
+        }
+    }
+
+    pub fn is_rma(self) -> bool {
+        matches!(self.role(), Role::Rma { .. })
+    }
+}
+
+impl From<QpId> for EndpointId {
+    fn from(id: QpId) -> Self {
+        id.endpoint()
     }
 }
 
@@ -37,28 +73,28 @@ pub enum WorkId {
     /// In a queue pair's own receive queue.
     Receive { qp: QpId, index: u32 },
     /// In the shared queue for an entry of `receive_queues`.
-    SrqReceive { queue: u32, index: u32 },
+    SrqReceive { queue: u8, index: u32 },
 }
 
 impl WorkId {
     pub fn encode(self) -> u64 {
         let (owner, kind, count) = match self {
             Self::Send { qp, unsignaled } => (qp.0, 0, unsignaled),
-            Self::Slot { qp, slot } => (qp.0, 3, slot),
             Self::Receive { qp, index } => (qp.0, 1, index),
             Self::SrqReceive { queue, index } => (queue.into(), 2, index),
+            Self::Slot { qp, slot } => (qp.0, 3, slot),
         };
         debug_assert!(count < 1 << COUNT_BITS);
-        owner << QP_SHIFT | kind << COUNT_BITS | u64::from(count)
+        (owner << 2 | kind) << COUNT_BITS | u64::from(count)
     }
 
     pub fn decode(id: u64) -> Self {
-        let (owner, count) = (id >> QP_SHIFT, id as u32 % (1 << COUNT_BITS));
+        let (qp, count) = (QpId(id >> (COUNT_BITS + 2)), id as u32 % (1 << COUNT_BITS));
         match id >> COUNT_BITS & 3 {
-            0 => Self::Send { qp: QpId(owner), unsignaled: count },
-            1 => Self::Receive { qp: QpId(owner), index: count },
-            2 => Self::SrqReceive { queue: owner as u32, index: count },
-            _ => Self::Slot { qp: QpId(owner), slot: count },
+            0 => Self::Send { qp, unsignaled: count },
+            1 => Self::Receive { qp, index: count },
+            2 => Self::SrqReceive { queue: qp.0 as u8, index: count },
+            _ => Self::Slot { qp, slot: count },
         }
     }
 }

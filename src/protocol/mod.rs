@@ -31,9 +31,9 @@ mod qp;
 mod rail;
 mod transport;
 
+// The vocabulary that every module has in common.
+pub use self::{config::*, counters::*, fabric::*, fault::*, ids::*, wire::modex::*};
 pub use data_path::{Event, Frame};
-pub use endpoint::{Action, Client, EndpointHandle, Message, Outcome, RmaOperation};
-pub use ids::{EndpointId, MAX_ENDPOINTS};
+pub use endpoint::{Action, Client, EndpointHandle, Message, Outcome, Report, RmaOperation};
 pub use qp::eager_rdma;
-pub use rail::SendBuffer;
 pub use transport::Transport;

@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::fault::Fault;
-use super::wire::modex::{Link, ModexEntry, Name, Port};
+use super::{Fault, Link, ModexEntry, Name, Port};
 
 /// A local port and the peer's port that it talks to, by their places in the modex entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +14,8 @@ pub struct Pair {
 /// How sure it is that two ports reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
-    /// Only through a router, if at all. Addresses that share more leading bits are likelier.
-    Routed {
-        common_bits: u32,
-    },
+    /// Only through a router, if at all. With the leading bits that the addresses share.
+    Routed(u32),
     /// Both have link-local addresses, which say nothing of their networks.
     LinkLocal,
     SameSubnet,
@@ -44,7 +41,7 @@ fn reach(a: &Port, b: &Port) -> Option<Reach> {
         (true, true) => Some(Reach::LinkLocal),
         (false, false) if is_v4(a_address) == is_v4(b_address) => {
             let same_subnet = common_bits >= a.subnet_bits.max(b.subnet_bits).into();
-            Some(if same_subnet { Reach::SameSubnet } else { Reach::Routed { common_bits } })
+            Some(if same_subnet { Reach::SameSubnet } else { Reach::Routed(common_bits) })
         }
         _ => None,
     }
@@ -62,17 +59,12 @@ pub fn pair(local: (Name, &ModexEntry), remote: (Name, &ModexEntry)) -> Result<V
             let is_twin = (a.device_name, a.number) == (b.device_name, b.number);
             let near = u8::from(a.near) + u8::from(b.near);
             let places = if local_name <= remote_name { (local, remote) } else { (remote, local) };
-            candidates.push((
-                Reverse(reach),
-                Reverse((is_twin, near)),
-                places,
-                Pair { local, remote },
-            ));
+            candidates.push((Reverse((reach, is_twin, near)), places, Pair { local, remote }));
         }
     }
-    candidates.sort_by_key(|&(reach, liking, places, _)| (reach, liking, places));
+    candidates.sort_by_key(|&(liking, places, _)| (liking, places));
     let mut pairs: Vec<Pair> = Vec::new();
-    for (Reverse(reach), _, _, pair) in candidates {
+    for (Reverse((reach, ..)), _, pair) in candidates {
         let is_free = pairs.iter().all(|p| p.local != pair.local && p.remote != pair.remote);
         if is_free && (pairs.is_empty() || reach >= Reach::SameSubnet) {
             pairs.push(pair);

@@ -1,18 +1,13 @@
 //! Sizes of queues and pools: the settings, cut to what the devices and the memlock limit allow.
 
-use super::config::{Config, EagerRdma, QueueSpec, RING_BYTES_RANGE, Sharing};
-use super::endpoint::MAX_SLOTS;
-use super::fabric::Capabilities;
-use super::fault::Fault;
 use super::qp::{self, CONTROL_RESERVE, SERVICE_DEPTH, eager_rdma, update_reserve};
-use super::rail;
-use super::wire::frame;
+use super::{Sharing::*, endpoint::MAX_SLOTS, rail, wire::frame, *};
 
 /// Room in completion queues for processes that join the job later.
 const SPARE_PEERS: usize = 64;
 /// What an adapter's driver pins, roughly. Software devices pin nothing for these.
-const COMPLETION_BYTES: usize = 64;
-const QUEUE_PAIR_BYTES: usize = 64 << 10;
+pub const COMPLETION_BYTES: usize = 64;
+pub const QUEUE_PAIR_BYTES: usize = 64 << 10;
 /// The handshake's buffers, the scratch MR, and pages that slabs fill only in part.
 const RAIL_OVERHEAD_BYTES: usize = 96 << 10;
 /// The page size that the figures above allow for.
@@ -40,27 +35,15 @@ pub struct Plan {
     pub page_bytes: usize,
 }
 
-/// What a process needs once it has exchanged messages and transfers with every peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Estimate {
-    pub queue_pairs: usize,
-    /// The most that pools, receive queues and rings can grow to.
-    pub pinned_bytes: usize,
-    /// A guess at what an adapter's driver pins on top, for its queues.
-    pub driver_bytes: usize,
-}
-
 impl Plan {
     /// Under a memlock limit, pools aim for five eighths of it and leave the rest to transfers.
     pub fn fit(config: &Config, rails: &[Capabilities]) -> Result<Self, Fault> {
         let whole = fit_devices(config, rails);
         let Some(limit_bytes) = config.memlock_bytes else { return Ok(Self::of(whole, rails)) };
         let need_bytes = |plan: &Self, peers: usize| pool_bytes(plan, peers) + plan.overhead_bytes;
-        let mut divisor = 1;
-        let mut plan = Self::of(whole.clone(), rails);
-        while need_bytes(&plan, config.expected_peers) > limit_bytes / 8 * 5
-            && divisor < MAX_DIVISOR
-        {
+        let (mut plan, mut divisor) = (Self::of(whole.clone(), rails), 1);
+        let peers = config.expected_peers;
+        while need_bytes(&plan, peers) > limit_bytes / 8 * 5 && divisor < MAX_DIVISOR {
             divisor *= 2;
             plan = Self::of(shrink(&whole, divisor), rails);
         }
@@ -68,10 +51,9 @@ impl Plan {
         if need_bytes(&plan, 1) > limit_bytes {
             return Err(Fault::Memlock { need_bytes: need_bytes(&plan, 1), limit_bytes });
         }
-        let peers = config.expected_peers;
         plan.pool_limit_bytes =
             Some((pool_bytes(&plan, peers) + RAIL_OVERHEAD_BYTES / 2).min(limit_bytes));
-        let driver_bytes = (estimate(&plan, rails.len(), peers).queue_pairs + 2) * QUEUE_PAIR_BYTES;
+        let driver_bytes = (peers * (config.queues.len() + rails.len()) + 2) * QUEUE_PAIR_BYTES;
         let reserved_bytes = need_bytes(&plan, peers) + driver_bytes.min(limit_bytes / 4);
         plan.cache_limit_bytes = Some(limit_bytes.saturating_sub(reserved_bytes));
         Ok(plan)
@@ -80,10 +62,7 @@ impl Plan {
     fn of(config: Config, rails: &[Capabilities]) -> Self {
         let max = least(rails, |rail| rail.max_completions);
         let peers = config.expected_peers + SPARE_PEERS;
-        let receives = |queue: &QueueSpec| match queue.sharing {
-            Sharing::Shared { .. } => queue.depth,
-            Sharing::PerPeer { .. } => own_buffers(queue) * peers,
-        };
+        let receives = |queue: &QueueSpec| queue.shared_depth() + own_buffers(queue) * peers;
         let slots = slots(&config, rails);
         let wanted = slots + config.send_cqes + config.queues.iter().map(receives).sum::<usize>();
         let completions = wanted.max(config.min_completions).min(max);
@@ -100,48 +79,26 @@ impl Plan {
     }
 }
 
-/// The cost of talking to `peers` others over `rails` ports.
-pub fn estimate(plan: &Plan, rails: usize, peers: usize) -> Estimate {
-    let queue_pairs = peers * (plan.config.queues.len() + rails);
-    // A peer's messages take one rail, and each rail that carries any has pools of its own.
-    // Under a memlock limit they share what one may have.
-    let further_rails =
-        if plan.pool_limit_bytes.is_some() { 0 } else { rails.min(peers).max(1) - 1 };
-    let further_bytes = further_rails * rail_pool_bytes(plan, peers);
-    Estimate {
-        queue_pairs,
-        pinned_bytes: pool_bytes(plan, peers) + further_bytes,
-        driver_bytes: queue_pairs * QUEUE_PAIR_BYTES + rails * plan.completions * COMPLETION_BYTES,
-    }
-}
-
 /// The buffers that a shared queue has once `peers` use it.
 pub fn shared_buffers(queue: &QueueSpec, peers: usize) -> usize {
-    let Sharing::Shared { initial, .. } = queue.sharing else { return 0 };
+    let Shared { initial, .. } = queue.sharing else { return 0 };
     (initial + peers.saturating_sub(1) * initial.div_ceil(4)).min(queue.depth)
 }
 
 /// The buffers that each peer has in a per-peer queue, with its reserves.
 pub fn own_buffers(queue: &QueueSpec) -> usize {
-    let Sharing::PerPeer { window, reserve } = queue.sharing else { return 0 };
-    queue.depth + update_reserve(queue.depth, window, reserve) + CONTROL_RESERVE
+    if queue.shared_depth() > 0 { 0 } else { queue.depth + update_reserve(queue) + CONTROL_RESERVE }
 }
 
 /// All that a process pins for `peers` whose messages take one rail.
-fn pool_bytes(plan: &Plan, peers: usize) -> usize {
+pub fn pool_bytes(plan: &Plan, peers: usize) -> usize {
     let (config, peers, slack) = (&plan.config, peers.max(1), slab_slack_bytes(plan));
-    let own = |queue: &QueueSpec| match own_buffers(queue) {
-        0 => 0,
-        buffers => buffers * frame::buffer_bytes(queue.message_bytes) + slack,
-    };
-    let rings = match config.eager_rdma {
-        EagerRdma::Off => 0,
-        _ => {
-            config.max_eager_rdma.min(peers) * (eager_rdma::buffer_bytes(config.ring_bytes) + slack)
-        }
-    };
+    let per_peer = config.queues.iter().filter(|queue| queue.shared_depth() == 0);
+    let own = |queue| own_buffers(queue) * frame::buffer_bytes(queue.message_bytes) + slack;
+    let rings = if config.eager_rdma == EagerRdma::Off { 0 } else { config.max_eager_rdma };
+    let rings = rings.min(peers) * (eager_rdma::buffer_bytes(config.ring_bytes) + slack);
     // An RMA queue pair's receives are a slab too.
-    let each_peer = config.queues.iter().map(own).sum::<usize>() + slack;
+    let each_peer = per_peer.map(own).sum::<usize>() + slack;
     rail_pool_bytes(plan, peers) + peers * each_peer + rings
 }
 
@@ -151,13 +108,12 @@ fn slab_slack_bytes(plan: &Plan) -> usize {
 }
 
 /// The part of that which belongs to the rail: its shared queues and its send buffers.
-fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
+pub fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
     let config = &plan.config;
     let receives = (config.queues.iter())
         .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
-    let sends = rail::class_bytes(config.max_message_bytes()).map(|bytes| {
+    let sends = rail::classes(config).map(|(bytes, limit)| {
         let per_qp = qp::depth_for(config.signal_batch).min(qp::MAX_HELD_BYTES.div_ceil(bytes) + 8);
-        let limit = rail::class_limit(bytes, config.send_pool_bytes, config.send_cqes);
         limit.min(per_qp * peers * config.queues.len()) * bytes
     });
     // The slabs that it cannot do without, with the scratch MR and the handshake's.
@@ -187,13 +143,13 @@ fn fit_devices(config: &Config, rails: &[Capabilities]) -> Config {
     let job_depth = own_depth(share / config.expected_peers.max(1)).max(4);
     for queue in &mut config.queues {
         *queue = match queue.sharing {
-            Sharing::Shared { .. } if shared_depth > 0 => resize(queue, shared_depth.min(share)),
-            Sharing::Shared { .. } => {
+            Shared { .. } if shared_depth > 0 => resize(queue, shared_depth.min(share)),
+            Shared { .. } => {
                 let depth = ((1 << 20) / queue.message_bytes).clamp(4, 128).min(queue.depth);
-                let sharing = Sharing::PerPeer { window: depth.div_ceil(2), reserve: 0 };
+                let sharing = PerPeer { window: depth.div_ceil(2), reserve: 0 };
                 resize(&QueueSpec { depth, sharing, ..*queue }, device_depth.min(job_depth))
             }
-            Sharing::PerPeer { .. } => resize(queue, device_depth),
+            PerPeer { .. } => resize(queue, device_depth),
         };
     }
     config
@@ -204,12 +160,8 @@ fn resize(queue: &QueueSpec, max_depth: usize) -> QueueSpec {
     let depth = queue.depth.min(max_depth).max(1);
     let scale = |count: usize| (count * depth).div_ceil(queue.depth).min(depth);
     let sharing = match queue.sharing {
-        Sharing::Shared { max_sends, initial } => {
-            Sharing::Shared { max_sends, initial: initial.min(depth) }
-        }
-        Sharing::PerPeer { window, reserve } => {
-            Sharing::PerPeer { window: scale(window), reserve: scale(reserve) }
-        }
+        Shared { max_sends, initial } => Shared { max_sends, initial: initial.min(depth) },
+        PerPeer { window, reserve } => PerPeer { window: scale(window), reserve: scale(reserve) },
     };
     QueueSpec { depth, sharing, refill_batch: queue.refill_batch.min(depth.div_ceil(2)), ..*queue }
 }

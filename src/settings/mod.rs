@@ -85,6 +85,8 @@ impl Settings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModuleSettings {
     pub eager_limit: usize,
+    /// What takes its place on a fast link.
+    pub fast_link_eager_limit: usize,
     pub rndv_eager_limit: usize,
     pub max_send_size: usize,
     pub rdma_pipeline_send_length: usize,
@@ -101,11 +103,19 @@ pub struct ModuleSettings {
     pub atomics: bool,
 }
 
+impl ModuleSettings {
+    pub fn eager_limit_at(&self, link_megabits: u32) -> usize {
+        let is_fast = link_megabits >= sizes::FAST_LINK_MEGABITS;
+        if is_fast { self.fast_link_eager_limit } else { self.eager_limit }
+    }
+}
+
 impl Default for ModuleSettings {
     fn default() -> Self {
         Self {
-            eager_limit: sizes::DEFAULT_EAGER_LIMIT,
-            rndv_eager_limit: sizes::DEFAULT_EAGER_LIMIT,
+            eager_limit: DEFAULT_MESSAGE_BYTES,
+            fast_link_eager_limit: sizes::FAST_LINK_EAGER_LIMIT,
+            rndv_eager_limit: DEFAULT_MESSAGE_BYTES,
             max_send_size: DEFAULT_MESSAGE_BYTES,
             rdma_pipeline_send_length: 1 << 20,
             rdma_pipeline_frag_size: 1 << 20,

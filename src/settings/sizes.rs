@@ -5,8 +5,10 @@ use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
 
 /// ob1 refuses an eager limit below its largest header: 56 bytes in 4.1, and more in 5.0.
 pub const MIN_EAGER_LIMIT: usize = 96;
-/// 12 KiB behind any of ob1's headers. Past that, two copies cost more than a rendezvous.
-pub const DEFAULT_EAGER_LIMIT: usize = (12 << 10) + 112;
+/// From here up, the link moves a message about as fast as a core copies it.
+pub const FAST_LINK_MEGABITS: u32 = 100_000;
+/// 12 KiB behind any of ob1's headers. Past that, two copies cost more there than a rendezvous.
+pub const FAST_LINK_EAGER_LIMIT: usize = (12 << 10) + 112;
 /// Holds any of ob1's control messages, with a registration handle behind it.
 pub const MIN_SEND_SIZE: usize = 128;
 
@@ -36,11 +38,10 @@ impl Sizes {
         }
         let default = DEFAULT_MESSAGE_BYTES.min(room);
         let send_size = self.max_send_size.unwrap_or(default).max(MIN_SEND_SIZE);
-        let eager_limit = self
-            .eager_limit
-            .unwrap_or(default.min(send_size).min(DEFAULT_EAGER_LIMIT))
-            .max(MIN_EAGER_LIMIT);
+        let eager_limit = self.eager_limit.unwrap_or(default.min(send_size)).max(MIN_EAGER_LIMIT);
         module.eager_limit = eager_limit;
+        let most = if self.eager_limit.is_some() { eager_limit } else { FAST_LINK_EAGER_LIMIT };
+        module.fast_link_eager_limit = eager_limit.min(most);
         module.rndv_eager_limit = self.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit);
         module.max_send_size = send_size.max(eager_limit);
         // ob1 subtracts these two from a pipelined message's length.

@@ -205,7 +205,8 @@ parameters! {
     set!(sizes.queues, |text| Some(receive_queues(text)?));
 
     /// The largest message, with Open MPI's header, that is sent without waiting for the
-    /// receiver. By default 12400, or less if receive_queues or max_send_size is smaller.
+    /// receiver. By default 16496, and 12400 from 100 Gb/s up, or less if receive_queues or
+    /// max_send_size is smaller.
     eager_limit = "auto", level 1, openib [eager_limit],
     set!(sizes.eager_limit, |text| Some(bytes(text, 0..=MAX_MESSAGE_BYTES)?));
 
@@ -257,9 +258,10 @@ parameters! {
     use_message_coalescing = "1", level 4, openib [use_message_coalescing],
     set!(settings.transport.coalescing, |text| switch(text)?);
 
-    /// Messages of a burst that go at once, before coalescing starts.
-    coalescing_threshold = "1", level 5, openib [],
-    set!(settings.transport.coalescing_threshold, |text| whole(text, 0..=u32::MAX)?);
+    /// Messages of a burst that go at once, before coalescing starts. auto is 1, or 0 while posts
+    /// are slow and bursts are long.
+    coalescing_threshold = "auto", level 5, openib [],
+    set!(settings.transport.coalescing_threshold, |text| Some(whole(text, 0..=u32::MAX)?));
 
     /// The operations offered to Open MPI, as names or as its number for them. Sending is always
     /// on. Without put and get, large messages are copied.
@@ -422,7 +424,8 @@ mod tests {
             let stating = PARAMETERS.iter().filter(|it| it.help.contains(&bytes.to_string()));
             stating.map(|it| it.name).collect::<Vec<_>>()
         };
-        assert_eq!(stating(crate::settings::sizes::DEFAULT_EAGER_LIMIT), ["eager_limit"]);
-        assert_eq!(stating(crate::protocol::config::DEFAULT_MESSAGE_BYTES), ["max_send_size"]);
+        assert_eq!(stating(crate::settings::sizes::FAST_LINK_EAGER_LIMIT), ["eager_limit"]);
+        let message_bytes = crate::protocol::config::DEFAULT_MESSAGE_BYTES;
+        assert_eq!(stating(message_bytes), ["eager_limit", "max_send_size"]);
     }
 }

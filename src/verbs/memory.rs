@@ -280,7 +280,7 @@ impl Memory {
     #[inline(always)]
     pub(super) fn entry(&self, rail: usize, range: Range<usize>) -> ibv_sge {
         // A copy, so that indexing does not force the whole structure into memory.
-        let keys = self.local_keys;
+        let keys: [u32; MAX_RAILS] = std::array::from_fn(|rail| self.local_keys[rail]);
         entry(part(self.address, self.bytes, range), keys[rail % MAX_RAILS])
     }
 }

@@ -13,8 +13,8 @@ const MAX_RUNS: usize = 3;
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [470, 410],
-        Case::Burst => [205, 205],
+        Case::Lone => [465, 410],
+        Case::Burst => [180, 180],
         Case::Idle => [108, 108],
         Case::Put => [248, 248],
     }

@@ -142,6 +142,15 @@ fn a_small_send_size_lowers_a_defaulted_eager_limit() {
 }
 
 #[test]
+fn a_fast_link_lowers_only_a_defaulted_eager_limit() {
+    let limits =
+        |given: &[&str]| [25_000, 100_000].map(|it| accepted(given).module.eager_limit_at(it));
+    assert_eq!(limits(&[]), [16496, 12400]);
+    assert_eq!(limits(&["verbs_eager_limit=16496"]), [16496; 2]);
+    assert_eq!(limits(&["verbs_max_send_size=4096"]), [4096; 2]);
+}
+
+#[test]
 fn a_pipelined_message_is_longer_than_its_copied_parts() {
     let module = accepted(&["openib_min_rdma_pipeline_size=256k"]).module;
     assert_eq!(module.min_rdma_pipeline_size, Some(module.eager_limit + (1 << 20)));

@@ -143,6 +143,6 @@ fn a_strangers_bytes_are_dropped_and_counted() {
     }
     world.run_for(Duration::from_secs(1));
     assert_eq!(world.counters(0).dropped_handshakes, 100);
-    assert_eq!(world.transport(0).describe().len(), 1, "only the rail is described");
+    assert_eq!(world.transport(0).describe().len(), 2, "no peer is described");
     world.finish();
 }

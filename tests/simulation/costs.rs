@@ -12,7 +12,11 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 /// Two ranks that have exchanged enough for their rings, and whose helpers have gone to sleep.
 fn warm(setup: Setup) -> World {
-    let weather = Weather { packet_delay_ns: 0, helper_delay_ns: 0, ..Weather::default() };
+    warm_with_posts_of(0, setup)
+}
+
+fn warm_with_posts_of(post_ns: u64, setup: Setup) -> World {
+    let weather = Weather { packet_delay_ns: 0, helper_delay_ns: 0, post_ns, ..Weather::default() };
     let mut world = World::new(&setup.weather(weather));
     world.connect(0, 1);
     world.plan(0, Step::paced(1, SMALL_BYTES, 20));
@@ -88,6 +92,42 @@ fn a_long_burst_takes_a_request_for_many_messages() {
     world.plan(0, Step::burst(1, SMALL_BYTES, 6400));
     world.run();
     assert!(world.counters(0).work_requests - before <= 6400 / 200);
+    world.finish();
+}
+
+/// The requests of each of 50 bursts of 64. A pair of messages, as of two barriers, precedes each.
+fn requests_of_bursts_after_pairs(world: &mut World) -> Vec<u64> {
+    let mut burst = |messages: usize| {
+        let before = world.counters(0).work_requests;
+        (0..messages).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        world.act(0, Step::Progress);
+        let requests = world.counters(0).work_requests - before;
+        world.run();
+        requests
+    };
+    burst(64);
+    (0..50).map(|_| [burst(2), burst(64)][1]).collect()
+}
+
+#[test]
+fn a_message_that_leaves_alone_between_long_bursts_does_not_pause_coalescing() {
+    let mut world = warm_with_posts_of(200, Setup::new(Kind::Roce, 2));
+    world.plan(0, Step::paced(1, SMALL_BYTES, 200));
+    world.run();
+    assert_eq!(requests_of_bursts_after_pairs(&mut world).into_iter().max(), Some(3));
+    world.finish();
+}
+
+#[test]
+fn where_posts_are_slow_a_burst_is_one_request_and_lone_messages_soon_go_at_once() {
+    let mut world = warm_with_posts_of(30_000, Setup::new(Kind::Roce, 2));
+    world.plan(0, Step::paced(1, SMALL_BYTES, 200));
+    world.run();
+    assert_eq!(requests_of_bursts_after_pairs(&mut world), [1; 50]);
+    let held = world.counters(0).held_messages;
+    world.plan(0, [Step::send(1, SMALL_BYTES), Step::Progress].repeat(100));
+    world.run();
+    assert!((8..=20).contains(&(world.counters(0).held_messages - held)));
     world.finish();
 }
 

@@ -70,8 +70,8 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
         let fault =
             if kind == Kind::Iwarp { Fault::Silent } else { Status::RetriesExceeded.into() };
         let remote = Some(world.ranks[1].modex_entry.ports[0]);
-        let (id, peer) = (world.peer(0, 1).id(), name_of(1));
-        let Failure { may_lack_messages, .. } = world.ranks[0].failures[0];
+        let (id, peer) = (world.peer(0, 1).id, name_of(1));
+        let loss = world.ranks[0].failures[0].loss.clone();
         let failure = Failure {
             id,
             peer,
@@ -80,7 +80,7 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
             remote,
             ever_connected: true,
             had_work: false,
-            may_lack_messages,
+            loss,
         };
         assert_eq!(world.ranks[0].failures, [failure]);
         world.finish();
@@ -191,7 +191,7 @@ fn losing_a_released_peer_is_no_error() {
     let mut world = World::new(&small(Kind::Roce, 2));
     world.connect(0, 1);
     let peer = world.peer(0, 1);
-    world.call(0, |transport| transport.release_endpoint(peer.id()));
+    world.call(0, |transport| transport.release_endpoint(peer.id));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
     assert_eq!((world.ranks[0].failures.len(), world.queue_pairs(0).len()), (0, 0));
@@ -216,7 +216,7 @@ fn lose_a_released_peer(kind: Kind) -> World {
     let mut world = World::new(&small(kind, 2));
     world.connect(0, 1);
     let peer = world.peer(0, 1);
-    world.call(0, |transport| transport.release_endpoint(peer.id()));
+    world.call(0, |transport| transport.release_endpoint(peer.id));
     world.kill(1);
     world.run_for(Duration::from_secs(30));
     assert!(world.queue_pairs(0).is_empty());

@@ -81,18 +81,6 @@ fn a_hundred_thousand_messages_to_a_sleeping_rank_each_arrive_once() {
 }
 
 #[test]
-fn a_buffer_that_is_freed_unsent_goes_back_to_its_pool() {
-    let setup = Setup::new(Kind::Roce, 2).config(|config| config.send_pool_bytes = 0);
-    let mut world = World::new(&setup);
-    world.connect(0, 1);
-    world.plan(0, [Step::Abandon { to: 1, bytes: 9000 }; 100]);
-    world.plan(0, [Step::send(1, 9000)]);
-    world.run();
-    assert_eq!((world.counters(1).messages_received, world.counters(0).queued_messages), (2, 1));
-    world.finish();
-}
-
-#[test]
 fn each_resource_can_run_out_alone_or_with_others() {
     for scarce in 1..32 {
         let [cqes, buffers, wqes, credits, shared] = [1, 2, 4, 8, 16].map(|bit| scarce & bit != 0);

@@ -70,7 +70,7 @@ fn bad_frames_and_credits_are_errors() {
         (coalesced(&[kind::COALESCED, tag::PLAIN, 0, 0, 0, 0, 9, 0, 1]), "coalesced frame"),
         (coalesced(&[kind::COALESCED, OWN_TAG, 0, 0, 0, 0, 1, 0, 1]), "tag"),
         (coalesced(&[99; 32]), "control frame"),
-        (control(Control::Credits { receives: u16::MAX, ring_units: 0 }), "receive credit"),
+        (control(Control::Credits(u16::MAX, 0)), "receive credit"),
         (control(Control::RingOffer(ring)), "ring size"),
         (control(Control::AtomicReply(Some(1))), "control frame"),
     ];

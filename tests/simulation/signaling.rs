@@ -104,9 +104,9 @@ fn a_flush_makes_every_pool_whole() {
     let mut world = World::new(&setup(3));
     world.plan(0, [Step::send(1, 9000), Step::send(2, 8)]);
     world.settle();
-    assert_ne!(world.transport(0).leftovers(), [""; 0]);
+    assert_ne!(world.leftovers(0), [""; 0]);
     world.call(0, |transport| transport.flush());
     world.settle();
-    assert_eq!(world.transport(0).leftovers(), [""; 0]);
+    assert_eq!(world.leftovers(0), [""; 0]);
     world.finish();
 }

@@ -10,119 +10,106 @@ mod handshake;
 mod provision;
 mod timers;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::{cmp::Reverse, iter, sync::Arc, time::Duration};
 
-use self::backoff::{Backoffs, Target};
-use self::connection::{Connection, Connections, Identity, Stage};
-use self::provision::Claim;
-pub use self::provision::Provisioner;
-pub use self::timers::Timers;
-use super::config::Config;
-use super::data_path::DataPath;
-use super::endpoint::{Client, Context, Endpoint};
-use super::fabric::{AsyncEvent, Fabric};
-use super::fault::{Fault, Status};
-use super::ids::{EndpointId, QpId};
-use super::qp::{Role, State};
-use super::wire::handshake::CmKind;
-use super::wire::modex::Method;
+use derive_where::derive_where;
+
+use self::{backoff::Backoffs, connection::*, provision::*};
+pub use self::{provision::Need, timers::Timers};
+use super::{data_path::DataPath, endpoint::*, plan::Plan, qp::*, rail::CLASSES, wire::*, *};
 use crate::lock::Lock;
-
-/// How long to leave the field to a peer whose own request has won.
-const CROSSED_PAUSE: Duration = Duration::from_millis(250);
-
-/// More than rdma_cm allows any request. One that is still open will never end.
-const MAX_RDMACM_WAIT: Duration = Duration::from_secs(20 * 60);
 
 /// How long to wait for a device that never says that a stopped queue pair has done with its shared
 /// queue, or for the application to read the queue pair's last frames.
 const DESTROY_PAUSE: Duration = Duration::from_secs(1);
 
+/// A connection that an endpoint wants.
+type Wish = (EndpointId, Role);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
+pub enum Timer {
     Resend(QpId),
     Destroy(QpId),
-    Retry(Target),
-    Deadline(Target),
+    Retry(Wish),
+    Deadline(Wish),
 }
 
 pub struct ConnectionManager<F: Fabric, C: Client> {
-    /// Connections go first, then the data path's queue pairs and queues, then the fabric.
-    connections: Connections<F>,
+    /// These go first, then the data path's queue pairs and queues, then the fabric. An endpoint's
+    /// are together.
+    connections: BTreeMap<QpId, Connection<F>>,
     data: Arc<Lock<DataPath<F, C>>>,
-    provisioner: Provisioner<F, C>,
-    identity: Identity,
-    config: Config,
+    fabric: F,
+    plan: Plan,
+    /// A step of this process's, addressed to itself, with the last serial that it has used.
+    own: CmMessage,
+    rails: [Vacancies; MAX_RAILS],
     backoffs: Backoffs,
-    timers: Timers<Timer>,
-    is_closing: bool,
+    pub timers: Timers<Timer>,
 }
 
 impl<F: Fabric, C: Client> ConnectionManager<F, C> {
-    pub fn new(provisioner: Provisioner<F, C>, data: &Arc<Lock<DataPath<F, C>>>) -> Self {
-        let mut locked = data.lock();
-        let Context { name, modex_entry, config, .. } = locked.context();
-        Self {
-            connections: Connections::new(),
-            data: Arc::clone(data),
-            provisioner,
-            identity: Identity { name: *name, token: modex_entry.token },
-            config: config.clone(),
-            backoffs: Backoffs::default(),
-            timers: Timers::new(),
-            is_closing: false,
-        }
-    }
-
-    pub fn provisioner(&mut self) -> &mut Provisioner<F, C> {
-        &mut self.provisioner
-    }
-
-    pub fn set_time(&mut self, now: Duration) {
-        self.timers.set_time(now);
-    }
-
-    pub fn next_deadline(&self) -> Option<Duration> {
-        self.timers.next_deadline()
+    /// Sets up the first rail.
+    pub fn new(fabric: F, plan: &Plan, data: &Arc<Lock<DataPath<F, C>>>) -> Result<Self> {
+        let name = data.lock().btl.name;
+        let own = CmMessage::new(name, data.lock().btl.modex_entry.token);
+        let (data, plan) = (Arc::clone(data), plan.clone());
+        let (connections, rails, backoffs, timers) = Default::default();
+        let mut cm = Self { connections, data, fabric, plan, own, rails, backoffs, timers };
+        cm.set_up_first_rail().map(|()| cm)
     }
 
     /// How long a connection may take.
     pub fn timeout(&self) -> Duration {
-        let Config { connect_timeout, close_timeout, .. } = self.config;
-        if self.is_closing { connect_timeout.min(close_timeout) } else { connect_timeout }
+        let Config { connect_timeout, close_timeout, .. } = self.plan.config;
+        if self.backoffs.is_closing { connect_timeout.min(close_timeout) } else { connect_timeout }
     }
 
     fn with_endpoint<T>(
         &self,
-        id: EndpointId,
-        action: impl FnOnce(&mut Endpoint<F, C>, &mut Context<F, C>) -> T,
+        id: impl Into<EndpointId>,
+        action: impl FnOnce(&mut Endpoint<F, C>, &mut Btl<F, C>) -> T,
     ) -> T {
         self.data.lock().with_endpoint(id, action)
     }
 
+    fn needs_of(&self, endpoint: EndpointId) -> Needs {
+        self.data.lock().endpoint(endpoint).needs()
+    }
+
     /// The state of a queue pair that its endpoint has.
     fn state_of(&self, id: QpId) -> Option<State> {
-        self.with_endpoint(id.endpoint(), |endpoint, _| Some(endpoint.qp(id)?.state()))
+        Some(self.data.lock().endpoint(id.endpoint()).qp(id)?.state())
+    }
+
+    fn connection(&mut self, id: QpId) -> (&mut Connection<F>, &mut F) {
+        (self.connections.get_mut(&id).expect("the connection exists"), &mut self.fabric)
+    }
+
+    /// Those that have not stopped.
+    fn connections_of(&self, endpoint: EndpointId) -> impl Iterator<Item = &Connection<F>> {
+        let later = self.connections.range(QpId::new(endpoint, 0, 0, Role::FIRST)..).map(|it| it.1);
+        let own = later.take_while(move |connection| connection.id.endpoint() == endpoint);
+        own.filter(|connection| !connection.is_stopped)
     }
 
     /// Handles a connection or device event, and says whether there was one.
     pub fn handle_next_event(&mut self) -> bool {
-        let Some(event) = self.provisioner.fabric().next_event() else { return false };
+        use AsyncEvent::*;
+        let Some(event) = self.fabric.next_event() else { return false };
         match event {
-            AsyncEvent::Handshake { rail, reply_to, data } => self.hear(rail, reply_to, &data),
-            AsyncEvent::Established { context } => self.hear_ready_to_use(QpId(context)),
-            AsyncEvent::Disconnected { context } => self.fail(QpId(context), Fault::Disconnected),
-            AsyncEvent::Broken { context, fault } => self.fail(QpId(context), fault),
-            AsyncEvent::LastWqeReached { context } => {
+            Handshake { rail, reply_to, data } => self.hear(rail, reply_to, &data),
+            Established { context } => self.hear_ready_to_use(QpId(context)),
+            Disconnected { context } => self.fail(QpId(context), Fault::Disconnected),
+            Broken { context, fault } => self.fail(QpId(context), fault),
+            LastWqeReached { context } => {
                 // For a queue pair that the device has stopped, this may be the only news.
                 self.fail(QpId(context), Status::Flushed.into());
                 self.destroy(QpId(context));
             }
-            AsyncEvent::Service { rail } => self.data.lock().serve_rail(rail),
-            AsyncEvent::RailLost { rail, fault } => {
-                self.data.lock().with_rail(rail, |rail| rail.lose(fault));
-            }
+            Service { rail } => self.data.lock().serve(Some(rail)),
+            RailLost { rail, fault } => self.data.lock().with_rail(rail, |rail| rail.lose(fault)),
         }
         true
     }
@@ -133,212 +120,85 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         match timer {
             Timer::Resend(id) => self.resend(id),
             Timer::Destroy(id) => self.destroy(id),
-            Timer::Retry(target) => self.attempt(target),
-            Timer::Deadline(target) => self.check_deadline(target),
+            Timer::Retry(wish) => self.attempt(wish),
+            Timer::Deadline(wish) => self.check_deadline(wish),
         }
         true
-    }
-
-    /// Starts on a connection, and says whether any one's turn had come.
-    pub fn start_next(&mut self) -> bool {
-        let Some(target) = self.backoffs.start_next() else { return false };
-        self.set_deadline(target);
-        self.attempt(target);
-        true
-    }
-
-    /// Brings forward the deadlines that were set before closing began.
-    pub fn close(&mut self) {
-        self.is_closing = true;
-        let late = self.backoffs.later_than(self.timers.now() + self.timeout());
-        late.into_iter().for_each(|target| self.set_deadline(target));
     }
 
     pub fn lose_rail(&mut self, rail: usize, fault: &Fault) {
-        self.connections
-            .unconnected_on(rail)
-            .into_iter()
-            .for_each(|id| self.fail(id, fault.clone()));
-    }
-
-    pub fn offer_ring(&mut self, id: QpId) {
-        let has_room = self.data.lock().has_room_for_ring(id);
-        if has_room && let Ok(slab) = self.provisioner.allocate_ring(self.connections[id].rail) {
-            let is_ordered =
-                self.provisioner.fabric().places_in_order(&self.connections[id].handle);
-            self.data.lock().offer_ring(id, slab, !is_ordered);
-        }
+        let is_lost = |it: &&Connection<F>| it.id.rail() == rail && it.qp.is_some();
+        let lost: Vec<QpId> = self.connections.values().filter(is_lost).map(|it| it.id).collect();
+        lost.into_iter().for_each(|id| self.fail(id, fault.clone()));
     }
 
     /// Makes an endpoint's connections what it wants them to be.
     pub fn review(&mut self, endpoint: EndpointId) {
-        let (wanted, revivals) =
-            self.with_endpoint(endpoint, |it, _| (it.wanted().to_vec(), it.revivals()));
+        let Needs { wanted, revivals, .. } = self.needs_of(endpoint);
         self.backoffs.set_wanted(endpoint, &wanted);
-        let ids: Vec<QpId> = self.connections.of(endpoint).map(|it| it.id).collect();
-        for id in ids {
+        for id in self.connections_of(endpoint).map(|it| it.id).collect::<Vec<_>>() {
             // Giving up on one may have ended the others.
-            let Some(connection) = self.connections.get(id) else { continue };
-            if !connection.is_unconnected() {
+            let Some(connection) = self.connections.get(&id) else { continue };
+            if connection.qp.is_none() {
                 self.stop_if_closing(id);
-            } else if !wanted.contains(&connection.role) || connection.revivals != revivals {
+            } else if !wanted.contains(&id.role()) || connection.revivals != revivals {
                 self.withdraw(id, None);
             }
         }
     }
 
     fn fail(&mut self, id: QpId, fault: Fault) {
-        match self.connections.get(id).map(|connection| &connection.stage) {
-            Some(Stage::Unconnected(_)) => self.withdraw(id, Some(fault)),
-            Some(Stage::Connected) => self.data.lock().fail_qp(id, fault),
-            Some(Stage::Stopped) | None => {}
+        match self.connections.get(&id) {
+            Some(connection) if connection.qp.is_some() => self.withdraw(id, Some(fault)),
+            Some(_) => self.data.lock().fail_qp(id, fault),
+            None => {}
         }
     }
 
     fn disconnect(&mut self, id: QpId, fault: Option<&Fault>) {
-        let may_not_answer = matches!(fault, Some(Fault::Silent | Fault::Unanswered))
-            || self.with_endpoint(id.endpoint(), |endpoint, _| endpoint.has_failed());
-        let (connection, fabric) = (&mut self.connections[id], self.provisioner.fabric());
-        let notice = connection.message(self.identity, CmKind::Disconnect);
-        if may_not_answer {
-            fabric.abort(&mut connection.handle, &notice);
-        } else {
-            fabric.disconnect(&mut connection.handle, &notice);
-        }
+        let has_failed = self.needs_of(id.endpoint()).has_failed;
+        let may_not_answer = has_failed || matches!(fault, Some(Fault::Silent | Fault::Unanswered));
+        let (connection, fabric) = self.connection(id);
+        let notice = connection.step(CmKind::Disconnect);
+        let stop = if may_not_answer { F::abort } else { F::disconnect };
+        stop(fabric, &mut connection.handle, &notice);
     }
 
     /// Ends a request that has not been answered. Its queue pair has never touched a buffer.
     fn withdraw(&mut self, id: QpId, fault: Option<Fault>) {
         self.disconnect(id, fault.as_ref());
-        let Connection { rail, role, claim, .. } = self.connections.remove(id);
-        self.provisioner.give_back(rail, claim);
-        self.attempt_failed((id.endpoint(), role), fault);
+        let claim = self.connections.remove(&id).expect("the connection exists").claim;
+        self.give_back(id, claim);
+        self.attempt_failed((id.endpoint(), id.role()), fault);
     }
 
     fn stop_if_closing(&mut self, id: QpId) {
-        let closing = self.with_endpoint(id.endpoint(), |endpoint, _| {
-            let qp = endpoint.qp(id)?;
-            let State::Closing { was_open } = qp.state() else { return None };
-            Some((was_open, qp.sender().fault().cloned()))
-        });
-        let Some((was_open, fault)) = closing else { return };
+        let state_and_fault = |qp: &mut Qp<F>| (qp.state(), qp.fault().cloned());
+        let known = self.data.lock().endpoint(id.endpoint()).qp(id).map(state_and_fault);
+        let Some((State::Closing(was_open), fault)) = known else { return };
         self.disconnect(id, fault.as_ref());
-        self.with_endpoint(id.endpoint(), |endpoint, context| endpoint.on_stopped(context, id));
-        let connection = &mut self.connections[id];
-        connection.stage = Stage::Stopped;
-        let (role, uses_srq) = (connection.role, matches!(connection.claim, Claim::Srq { .. }));
-        self.timers
-            .after(if uses_srq { DESTROY_PAUSE } else { Duration::ZERO }, Timer::Destroy(id));
+        self.with_endpoint(id, |endpoint, btl| endpoint.on_stopped(btl, id));
+        let (connection, _) = self.connection(id);
+        connection.is_stopped = true;
+        let pause = if connection.claim.srq.is_some() { DESTROY_PAUSE } else { Duration::ZERO };
+        self.timers.after(pause, Timer::Destroy(id));
         // A request may have been counting on this queue pair, even if that was open for a moment.
-        self.attempt_failed((id.endpoint(), role), fault.filter(|_| !was_open));
+        self.attempt_failed((id.endpoint(), id.role()), fault.filter(|_| !was_open));
     }
 
     /// Destroys a queue pair that has stopped, and gives back all that it held.
     fn destroy(&mut self, id: QpId) {
-        let Some(&mut Connection { stage: Stage::Stopped, rail, claim, .. }) =
-            self.connections.get(id)
-        else {
-            return;
-        };
-        let Some((qp, _ring)) = self.data.lock().remove_qp(id, rail) else {
+        let connection = self.connections.get(&id).filter(|connection| connection.is_stopped);
+        let Some(&Connection { claim, .. }) = connection else { return };
+        let Some((qp, _ring)) = self.data.lock().remove_qp(id) else {
             return self.timers.after(DESTROY_PAUSE, Timer::Destroy(id));
         };
-        drop(self.connections.remove(id));
+        self.connections.remove(&id);
         let give_back = qp.destroy();
         // Its last completions leave the queue before their CQEs are promised to others.
-        self.data.lock().serve_rail(rail);
-        self.data.lock().with_rail(rail, give_back);
-        self.data.lock().context().slots.give_back(id);
-        self.provisioner.give_back(rail, claim);
-    }
-}
-
-/// Trying again, and giving up.
-///
-/// Only the peer's process answers a request, so one that is stopped is as silent as a dead host.
-/// The deadline is extended while the peer's device or kernel shows that it is there.
-impl<F: Fabric, C: Client> ConnectionManager<F, C> {
-    /// The one in a role, whichever side asked for it.
-    fn connection_for(&self, (endpoint, role): Target) -> Option<&Connection<F>> {
-        self.connections.of(endpoint).find(|it| it.role == role && it.is_for_sending)
-    }
-
-    /// Sends a request, unless the connection is already on its way.
-    fn attempt(&mut self, target: Target) {
-        if self.backoffs.get(target).is_some()
-            && self.connection_for(target).is_none()
-            && let Err(fault) = self.request(target)
-        {
-            self.attempt_failed(target, Some(fault));
-        }
-    }
-
-    /// Plans the next attempt. With no fault, the request only lost to the peer's own.
-    fn attempt_failed(&mut self, target @ (endpoint, role): Target, fault: Option<Fault>) {
-        let is_connected = self.with_endpoint(endpoint, |it, _| it.open_qp_beside(role).is_some());
-        let Some(backoff) = self.backoffs.get(target) else { return };
-        match fault.map_or(Some(CROSSED_PAUSE), |fault| backoff.fail(fault, is_connected)) {
-            Some(pause) => self.timers.after(pause, Timer::Retry(target)),
-            None => self.give_up(target),
-        }
-    }
-
-    fn give_up(&mut self, target @ (endpoint, role): Target) {
-        let fault = self.backoffs.get(target).expect("it is under way").last_fault().clone();
-        self.with_endpoint(endpoint, |it, context| it.on_unreachable(context, role, fault));
-        // If the endpoint wants it again by the next review, that is a fresh start.
-        self.backoffs.remove(target);
-    }
-
-    fn set_deadline(&mut self, target: Target) {
-        let (now, timeout) = (self.timers.now(), self.timeout());
-        self.backoffs.get(target).expect("it is under way").deadline = now + timeout;
-        self.timers.after(timeout, Timer::Deadline(target));
-    }
-
-    fn check_deadline(&mut self, target @ (endpoint, role): Target) {
-        if self.backoffs.get(target).is_none_or(|it| it.deadline > self.timers.now()) {
-            return;
-        }
-        // A further port may have no path at all, so it waits only while the first does.
-        let (is_extra, deciding) = self.with_endpoint(endpoint, |it, _| {
-            let is_extra = |&role: &Role| it.routes().is_some_and(|it| it.extra(role).is_some());
-            let others = it.wanted().iter().copied().filter(|other| !is_extra(other));
-            (is_extra(&role), if is_extra(&role) { others.collect() } else { vec![role] })
-        });
-        if !deciding.into_iter().any(|role| self.may_be_stopped((endpoint, role))) {
-            return self.give_up(target);
-        }
-        self.backoffs.get(target).expect("it is under way").is_extended = !is_extra;
-        self.set_deadline(target);
-        if self.config.probe_interval.is_none() && !self.is_closing {
-            self.with_endpoint(endpoint, |it, context| {
-                if let Some(id) = it.open_qp_beside(role) {
-                    it.keep_qp_alive(context, id, self.config.connect_timeout);
-                }
-            });
-        }
-    }
-
-    /// Whether a request meets with silence from a peer that is known to be there, or will soon be
-    /// known not to be.
-    fn may_be_stopped(&mut self, target @ (endpoint, role): Target) -> bool {
-        let known = self.with_endpoint(endpoint, |it, _| {
-            // A request with an old token is dropped in silence too.
-            let routes = it.routes().filter(|all| it.incarnation() == Some(all.token() as u32))?;
-            Some((routes.of(role)?.port, it.open_qp_beside(role).is_some()))
-        });
-        let Some((port, is_connected)) = known else { return false };
-        let waited = self.connection_for(target).map(Connection::waited);
-        let has_long_waited = waited.is_some_and(|waited| waited >= self.timeout() / 2);
-        let fault = self.backoffs.get(target).map_or(&Fault::Unanswered, |it| it.last_fault());
-        if is_connected {
-            return has_long_waited || fault.is_silence();
-        }
-        // On InfiniBand and RoCE, rdma_cm ends a request that nobody receives or listens for, and
-        // the peer's kernel asks for more time for one that its process has yet to read.
-        let is_timed = port.method == Method::Rdmacm && !port.link.has_no_retry_limit();
-        let has_timed_out = fault.is_silence() && *fault != Fault::Unanswered;
-        is_timed && !has_timed_out && has_long_waited && waited < Some(MAX_RDMACM_WAIT)
+        self.data.lock().serve(Some(id.rail()));
+        self.data.lock().with_rail(id.rail(), give_back);
+        self.data.lock().btl.slots.give_back(id);
+        self.give_back(id, claim);
     }
 }

@@ -1,302 +1,212 @@
 //! Getting queues and registered memory from the device, as they are first needed. The lock is
 //! taken only to hand them over.
 
-use std::sync::Arc;
-
-use crate::lock::Lock;
-use crate::protocol::config::Sharing;
-use crate::protocol::data_path::DataPath;
-use crate::protocol::endpoint::{Client, Report};
-use crate::protocol::fabric::{Access, Buffer, CqKind, Fabric, QpSpec, QueuePair, Receives};
-use crate::protocol::fault::Fault;
-use crate::protocol::ids::QpId;
-use crate::protocol::plan::{self, Plan};
-use crate::protocol::qp::{self, Role, SERVICE_DEPTH, Unconnected, eager_rdma, update_reserve};
-use crate::protocol::rail::{CLASSES, Pinned, Slab};
-use crate::protocol::wire::frame::{self, CACHE_LINE_BYTES, CONTROL_BYTES};
-use crate::protocol::wire::handshake::QpInfo;
+use super::*;
+use {Access::Local, Access::Remote, Need::*};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Need {
+pub enum Need {
     /// Nothing works without it.
     Essential,
     /// It only adds speed, and so stays within the plan.
     Optional,
 }
 
-/// What a queue pair's receives take of its rail.
+/// The count and size of its buffers, and its terms.
+type SlabSpec = ((usize, usize), Access, Need);
+
+/// What a queue pair takes of its rail and of the process.
 #[derive(Clone, Copy)]
-pub enum Claim {
-    Srq { queue: usize },
-    Own { buffers: usize, cq: CqKind },
+pub(super) struct Claim {
+    pub srq: Option<u8>,
+    /// Its own receives, and where they complete.
+    receives: usize,
+    cq: CqKind,
+    pinned_bytes: usize,
 }
 
+type Made<F> = (<F as Fabric>::Connection, Unconnected<F>, Claim);
+
 /// What is left of a rail for queue pairs to claim.
-struct Vacancies {
+#[derive(Default)]
+pub(super) struct Vacancies {
     /// The entries of each completion queue that exists, and those that no receive has claimed. So
     /// none can overrun.
     cqes: Vec<(usize, usize)>,
-    srq_users: Vec<usize>,
+    srq_users: [usize; MAX_QUEUES],
+    /// How many of its first slabs it has: one for each class, and then the scratch memory.
+    slabs: usize,
 }
 
-/// A queue pair that has just been made.
-pub struct Made<F: Fabric> {
-    pub connection: F::Connection,
-    pub qp: Unconnected<F>,
-    pub info: QpInfo,
-    pub claim: Claim,
-}
-
-pub struct Provisioner<F: Fabric, C: Client> {
-    /// Its queues and buffers go before the fabric does.
-    data: Arc<Lock<DataPath<F, C>>>,
-    fabric: F,
-    plan: Plan,
-    pinned: Arc<Pinned>,
-    rails: Vec<Vacancies>,
-}
-
-impl<F: Fabric, C: Client> Provisioner<F, C> {
-    /// Sets up the first rail.
-    pub fn new(
-        fabric: F,
-        plan: &Plan,
-        data: &Arc<Lock<DataPath<F, C>>>,
-        pinned: &Arc<Pinned>,
-    ) -> Result<Self, Fault> {
-        let queues = &plan.config.queues;
-        let vacancies = |_| Vacancies { cqes: Vec::new(), srq_users: vec![0; queues.len()] };
-        let rails = fabric.rails().iter().map(vacancies).collect();
-        let (data, pinned) = (Arc::clone(data), Arc::clone(pinned));
-        let mut provisioner = Self { data, fabric, plan: plan.clone(), pinned, rails };
-        provisioner.set_up_rail(0)?;
-        for queue in (0..queues.len()).filter(|&queue| queues[queue].shared_depth() > 0) {
-            provisioner.stock_srq(0, queue)?;
-        }
-        Ok(provisioner)
-    }
-
-    pub fn fabric(&mut self) -> &mut F {
-        &mut self.fabric
-    }
-
-    fn allocate(
-        &mut self,
-        rail: usize,
-        (count, bytes): (usize, usize),
-        access: Access,
-        need: Need,
-    ) -> Result<Slab<F::Buffer>, Fault> {
+impl<F: Fabric, C: Client> ConnectionManager<F, C> {
+    /// Registers `count` buffers of `bytes`, and says how much that has pinned.
+    fn allocate(&mut self, rail: usize, slab: SlabSpec) -> Result<(Vec<F::Buffer>, usize)> {
+        let ((count, bytes), access, need) = slab;
         let slab_bytes = (count * bytes).next_multiple_of(self.plan.page_bytes);
-        let need_bytes = self.pinned.bytes() + slab_bytes;
-        if let Some(limit_bytes) = self.plan.pool_limit_bytes
-            && need == Need::Optional
-            && need_bytes > limit_bytes
-        {
-            return Err(Fault::Memlock { need_bytes, limit_bytes });
-        }
-        let buffers = self.fabric.allocate(rail, count, bytes, access).map_err(|error| {
+        let pinned_bytes = self.data.lock().btl.counters.pinned_bytes as usize + slab_bytes;
+        let check = |need_bytes, limit_bytes: Option<usize>| {
+            let passed = limit_bytes.filter(|&limit_bytes| need_bytes > limit_bytes);
+            passed.map_or(Ok(()), |limit_bytes| Err(Fault::Memlock { need_bytes, limit_bytes }))
+        };
+        check(pinned_bytes, self.plan.pool_limit_bytes.filter(|_| need == Optional))?;
+        let buffers = self.fabric.allocate(rail, count, bytes, access).or_else(|error| {
             self.ask_for_memory();
-            let need_bytes = need_bytes + self.plan.overhead_bytes;
-            match self.plan.config.memlock_bytes {
-                Some(limit_bytes) if need_bytes > limit_bytes => {
-                    Fault::Memlock { need_bytes, limit_bytes }
-                }
-                _ => error.into(),
-            }
+            check(pinned_bytes + self.plan.overhead_bytes, self.plan.config.memlock_bytes)?;
+            Err(Fault::from(error))
         })?;
-        Ok(Slab { buffers, charge: self.pinned.charge(slab_bytes) })
+        let counters = &mut self.data.lock().btl.counters;
+        counters.pinned_bytes = pinned_bytes as u64;
+        counters.peak_pinned_bytes = counters.peak_pinned_bytes.max(pinned_bytes as u64);
+        Ok((buffers, slab_bytes))
     }
 
     fn ask_for_memory(&self) {
-        let mut data = self.data.lock();
-        let reports = &mut data.context().reports;
+        let reports = &mut self.data.lock().btl.reports;
         if !matches!(reports.back(), Some(Report::MemoryWanted)) {
             reports.push_back(Report::MemoryWanted);
         }
     }
 
+    pub(super) fn set_up_first_rail(&mut self) -> Result<()> {
+        self.set_up_rail(0)?;
+        let queues = self.plan.config.queues.clone().into_iter().zip(0..);
+        let mut shared = queues.filter(|(spec, _)| spec.shared_depth() > 0);
+        shared.try_for_each(|(_, queue)| self.stock_srq(0, queue).map(drop))
+    }
+
     /// Every class gets a slab now, so that whoever later waits for one is owed a completion.
-    fn set_up_rail(&mut self, rail: usize) -> Result<(), Fault> {
-        self.data.lock().with_rail(rail, |rail| rail.check_not_lost())?;
-        if !self.rails[rail].cqes.is_empty() {
-            return Ok(());
-        }
-        for class in 0..CLASSES {
-            if !self.data.lock().with_rail(rail, |rail| rail.free_lists().has_slab(class)) {
-                self.add_send_buffers(rail, class, Need::Essential)?;
+    fn set_up_rail(&mut self, rail: usize) -> Result<()> {
+        self.data.lock().btl.rails[rail].check_not_lost()?;
+        for step in self.rails[rail].slabs..=CLASSES {
+            if step < CLASSES {
+                self.grow_free_list(rail, step, Essential)?;
+            } else {
+                let (slab, _) = self.allocate(rail, ((1, CACHE_LINE_BYTES), Remote, Essential))?;
+                self.data.lock().btl.rails[rail].set_scratch(slab);
             }
+            self.rails[rail].slabs += 1;
         }
-        let scratch =
-            self.allocate(rail, (1, CACHE_LINE_BYTES), Access::Remote, Need::Essential)?;
-        let config = &self.plan.config;
-        let srq_entries: usize = config.queues.iter().map(|queue| queue.shared_depth()).sum();
-        self.create_cq(
-            rail,
-            CqKind::Main,
-            self.plan.completions,
-            config.send_cqes + self.plan.slots + srq_entries,
-        )?;
-        self.data.lock().with_rail(rail, |rail| rail.set_scratch(scratch));
+        let Plan { config, slots, completions, .. } = &self.plan;
+        let srq_entries: usize = config.queues.iter().map(QueueSpec::shared_depth).sum();
+        self.create_cq(rail, CqKind::Main, *completions, config.send_cqes + slots + srq_entries)
+    }
+
+    /// Unless it exists.
+    fn create_cq(&mut self, rail: usize, kind: CqKind, entries: usize, taken: usize) -> Result<()> {
+        if self.rails[rail].cqes.len() == kind as usize {
+            let cq = self.fabric.create_cq(rail, kind, entries)?;
+            self.rails[rail].cqes.push((entries, entries.saturating_sub(taken)));
+            self.data.lock().cqs.push((rail, cq));
+        }
         Ok(())
     }
 
-    fn create_cq(
-        &mut self,
-        rail: usize,
-        kind: CqKind,
-        entries: usize,
-        taken_entries: usize,
-    ) -> Result<(), Fault> {
-        let cq = self.fabric.create_cq(rail, kind, entries)?;
-        self.rails[rail].cqes.push((entries, entries.saturating_sub(taken_entries)));
-        self.data.lock().add_cq(rail, cq);
+    pub fn grow_free_list(&mut self, rail: usize, class: usize, need: Need) -> Result<()> {
+        let shape = self.data.lock().btl.rails[rail].free_list(class).next_slab();
+        let (buffers, _) = self.allocate(rail, (shape, Local, need))?;
+        self.data.lock().with_rail(rail, |rail| rail.free_list(class).add_slab(buffers));
         Ok(())
     }
 
-    fn add_send_buffers(&mut self, rail: usize, class: usize, need: Need) -> Result<(), Fault> {
-        let shape = self.data.lock().with_rail(rail, |rail| rail.free_lists().next_slab(class));
-        let slab = self.allocate(rail, shape, Access::Local, need)?;
-        self.data.lock().with_rail(rail, |rail| rail.free_lists().add_slab(class, slab));
-        Ok(())
-    }
-
-    pub fn grow_free_list(&mut self, rail: usize, class: usize) -> Result<(), Fault> {
-        self.add_send_buffers(rail, class, Need::Optional)
-    }
-
-    pub fn allocate_ring(&mut self, rail: usize) -> Result<Slab<F::Buffer>, Fault> {
-        let bytes = eager_rdma::buffer_bytes(self.plan.config.ring_bytes);
-        self.allocate(rail, (1, bytes), Access::Remote, Need::Optional)
+    pub fn offer_ring(&mut self, id: QpId) {
+        let slab = ((1, eager_rdma::buffer_bytes(self.plan.config.ring_bytes)), Remote, Optional);
+        let may_offer = self.data.lock().may_offer_ring(id);
+        if may_offer && let Ok((mut buffers, bytes)) = self.allocate(id.rail(), slab) {
+            let (connection, fabric) = self.connection(id);
+            connection.claim.pinned_bytes += bytes;
+            let has_checksum = !fabric.places_in_order(&connection.handle);
+            self.data.lock().offer_ring(id, &mut buffers, has_checksum);
+        }
     }
 
     /// Creates a shared queue if need be, and gives it the buffers for one more user.
-    fn stock_srq(&mut self, rail: usize, queue: usize) -> Result<F::Srq, Fault> {
-        let spec = self.plan.config.queues[queue];
-        let known = self.data.lock().with_rail(rail, |rail| rail.srq(queue));
-        let (srq, stock) = match known {
-            Some(known) => known,
-            None => (self.fabric.create_srq(rail, spec.depth)?, 0),
-        };
-        let users = self.rails[rail].srq_users[queue] + 1;
+    fn stock_srq(&mut self, rail: usize, queue: u8) -> Result<F::Srq> {
+        let spec = self.plan.config.queues[usize::from(queue)];
+        let known =
+            self.data.lock().btl.rails[rail].srq(queue).map(|(srq, all)| (srq.clone(), all.len()));
+        let create = || self.fabric.create_srq(rail, spec.depth).map(|srq| (srq, 0));
+        let (srq, stock) = known.map_or_else(create, Ok)?;
+        let users = self.rails[rail].srq_users[usize::from(queue)] + 1;
         let count = plan::shared_buffers(&spec, users).saturating_sub(stock);
-        let need = if stock == 0 { Need::Essential } else { Need::Optional };
+        let need = if stock == 0 { Essential } else { Optional };
         let shape = (count, frame::buffer_bytes(spec.message_bytes));
-        match (count > 0).then(|| self.allocate(rail, shape, Access::Local, need)) {
-            Some(Ok(slab)) => self.data.lock().with_rail(rail, |rail| {
-                rail.grow_srq(queue, srq.clone(), slab, spec.refill_batch);
-                rail.check_not_lost()
-            })?,
-            Some(Err(fault)) if need == Need::Essential => return Err(fault),
-            _ => {}
+        match (count > 0).then(|| self.allocate(rail, (shape, Local, need))) {
+            Some(Ok((buffers, _))) => self.data.lock().with_rail(rail, |rail| {
+                rail.grow_srq(queue, srq.clone(), buffers, spec.refill_batch);
+                rail.check_not_lost().map(|()| srq)
+            }),
+            Some(Err(fault)) if need == Essential => Err(fault),
+            _ => Ok(srq),
         }
-        Ok(srq)
     }
 
-    /// An RMA queue pair gets receives only if it `has_receives`.
-    pub fn create_qp(
-        &mut self,
-        id: QpId,
-        (rail, role): (usize, Role),
-        has_receives: bool,
-    ) -> Result<Made<F>, Fault> {
-        let made = self.try_create_qp(id, rail, role, has_receives);
-        match made {
-            // Drivers pin their queues too, so cached registrations may be in the way of any step.
-            Err(Fault::Device(_)) => self.ask_for_memory(),
-            Err(_) => {}
-            Ok(Made { claim, .. }) => {
-                match claim {
-                    Claim::Srq { queue } => self.rails[rail].srq_users[queue] += 1,
-                    Claim::Own { buffers, cq } => self.rails[rail].cqes[cq as usize].1 -= buffers,
-                }
-                self.data.lock().context().counters.open_queue_pairs += 1;
+    /// An RMA queue pair gets `receives` only if asked. `on` has the rail.
+    pub fn create_qp(&mut self, on: (Wish, usize), receives: bool, revivals: u32) -> Result<QpId> {
+        let ((endpoint, role), rail) = on;
+        let id = loop {
+            self.own.serial += 1;
+            let id = QpId::new(endpoint, self.own.serial.get(), rail, role);
+            if !self.connections.contains_key(&id) {
+                break id;
             }
-        }
-        made
+        };
+        let (handle, qp, claim) = self.get_qp(id, receives).inspect_err(|fault| {
+            // Drivers pin their queues too, so cached registrations may be in the way of any step.
+            matches!(fault, Fault::Device(_)).then(|| self.ask_for_memory());
+        })?;
+        self.rails[rail].cqes[claim.cq as usize].1 -= claim.receives;
+        claim.srq.inspect(|&queue| self.rails[rail].srq_users[usize::from(queue)] += 1);
+        self.data.lock().btl.counters.open_queue_pairs += 1;
+        let role = if let Role::Messages { queue } = role { queue } else { RMA_ROLE };
+        let message = CmMessage { role, qp: self.describe(id, &qp), ..self.own };
+        let (qp, is_stopped, waited) = (Some(qp), false, Duration::ZERO);
+        let new = Connection { handle, qp, is_stopped, id, claim, message, revivals, waited };
+        self.connections.insert(id, new);
+        Ok(id)
     }
 
     /// A queue pair has been destroyed.
-    pub fn give_back(&mut self, rail: usize, claim: Claim) {
-        match claim {
-            Claim::Srq { queue } => self.rails[rail].srq_users[queue] -= 1,
-            Claim::Own { buffers, cq } => self.rails[rail].cqes[cq as usize].1 += buffers,
-        }
-        self.data.lock().context().counters.open_queue_pairs -= 1;
+    pub(super) fn give_back(&mut self, id: QpId, claim: Claim) {
+        let (rail, counters) = (&mut self.rails[id.rail()], &mut self.data.lock().btl.counters);
+        rail.cqes[claim.cq as usize].1 += claim.receives;
+        claim.srq.inspect(|&queue| rail.srq_users[usize::from(queue)] -= 1);
+        counters.pinned_bytes -= claim.pinned_bytes as u64;
+        counters.open_queue_pairs -= 1;
     }
 
-    fn try_create_qp(
-        &mut self,
-        id: QpId,
-        rail: usize,
-        role: Role,
-        has_receives: bool,
-    ) -> Result<Made<F>, Fault> {
+    fn get_qp(&mut self, id: QpId, has_receives: bool) -> Result<Made<F>> {
+        let (rail, spec) = (id.rail(), self.plan.config.queue_of(id.role()).copied());
         self.set_up_rail(rail)?;
-        let (claim, payload_bytes) = self.claim_of(role, has_receives);
-        let srq;
-        let receives = match claim {
-            Claim::Srq { queue } => {
-                srq = self.stock_srq(rail, queue)?;
-                Receives::Shared(&srq)
-            }
-            Claim::Own { buffers, cq } => {
-                if self.rails[rail].cqes.len() == cq as usize {
-                    self.create_cq(rail, cq, self.plan.service_completions, 0)?;
-                }
-                match self.rails[rail].cqes[cq as usize] {
-                    (entries, free) if free < buffers => Err(Fault::CompletionsFull { entries })?,
-                    _ => Receives::Own { depth: buffers, cq },
-                }
-            }
+        let (srq, count, cq) = match (id.role(), spec.as_ref().map_or(0, plan::own_buffers)) {
+            (Role::Messages { queue }, 0) => (Some(queue), 0, CqKind::Main),
+            (Role::Rma { .. }, _) if has_receives => (None, SERVICE_DEPTH, CqKind::Service),
+            (_, own_buffers) => (None, own_buffers, CqKind::Main),
         };
-        let max_depth = self.fabric.rails()[rail].max_queue_depth - 1;
-        let depth = qp::depth_for(self.plan.config.signal_batch).min(max_depth);
-        let send_depth = depth - if role.is_messages() { 0 } else { self.plan.slots };
-        let inline_bytes = self.data.lock().with_rail(rail, |rail| rail.inline_bytes());
-        let spec = QpSpec { rail, context: id.0, send_depth: depth + 1, inline_bytes, receives };
-        let (handle, connection) = self.fabric.create_qp(spec)?;
-        let receives = match claim {
-            Claim::Own { buffers: count @ 1.., .. } => {
-                let shape = (count, frame::buffer_bytes(payload_bytes));
-                Some(self.allocate(rail, shape, Access::Local, Need::Essential)?)
-            }
-            _ => None,
-        };
-        let qp = Unconnected { handle, id, rail, role, send_depth, receives };
-        Ok(Made { connection, info: self.describe(&qp), qp, claim })
-    }
-
-    /// With the longest payload that a receive takes.
-    fn claim_of(&self, role: Role, has_receives: bool) -> (Claim, usize) {
-        let Role::Messages { queue } = role else {
-            let claim = match has_receives {
-                true => Claim::Own { buffers: SERVICE_DEPTH, cq: CqKind::Service },
-                false => Claim::Own { buffers: 0, cq: CqKind::Main },
-            };
-            return (claim, CONTROL_BYTES);
-        };
-        let spec = &self.plan.config.queues[usize::from(queue)];
-        let claim = match spec.sharing {
-            Sharing::Shared { .. } => Claim::Srq { queue: queue.into() },
-            Sharing::PerPeer { .. } => {
-                Claim::Own { buffers: plan::own_buffers(spec), cq: CqKind::Main }
-            }
-        };
-        (claim, spec.message_bytes)
+        self.create_cq(rail, cq, self.plan.service_completions, 0)?;
+        let (entries, free) = self.rails[rail].cqes[cq as usize];
+        (count <= free).then_some(()).ok_or(Fault::CompletionsFull { entries })?;
+        let shared = srq.map(|queue| self.stock_srq(rail, queue)).transpose()?;
+        let (config, capabilities) = (&self.plan.config, &self.fabric.rails()[rail]);
+        let depth = depth_for(config.signal_batch).min(capabilities.max_queue_depth - 1);
+        let inline_bytes = config.max_inline_bytes.min(capabilities.max_inline_bytes);
+        let (link, own) = (capabilities.port.link, Receives::Own { depth: count, cq });
+        let receives = shared.as_ref().map_or(own, Receives::Shared);
+        let asked = QpSpec { rail, context: id.0, send_depth: depth + 1, inline_bytes, receives };
+        let (handle, connection) = self.fabric.create_qp(asked)?;
+        let shape = (count, frame::buffer_bytes(spec.map_or(CONTROL_BYTES, |it| it.message_bytes)));
+        let own = (count > 0).then(|| self.allocate(rail, (shape, Local, Essential)));
+        let (buffers, pinned_bytes) = own.transpose()?.unwrap_or_default();
+        let send_depth = depth - if id.is_rma() { self.plan.slots } else { 0 };
+        let qp = Unconnected { handle, link, send_depth, inline_bytes, receives: buffers };
+        Ok((connection, qp, Claim { srq, receives: count, cq, pinned_bytes }))
     }
 
     /// What the handshake tells the peer of a queue pair.
-    fn describe(&self, qp: &Unconnected<F>) -> QpInfo {
-        let (config, capabilities) = (&self.plan.config, &self.fabric.rails()[qp.rail]);
-        let scratch = self.data.lock().with_rail(qp.rail, |rail| rail.scratch().remote());
-        let (mut credits, mut reserve) = (0, 0);
-        if let Role::Messages { queue } = qp.role
-            && let spec = config.queues[usize::from(queue)]
-            && let Sharing::PerPeer { window, reserve: asked } = spec.sharing
-        {
-            (credits, reserve) = (spec.depth, update_reserve(spec.depth, window, asked));
-        }
+    fn describe(&self, id: QpId, qp: &Unconnected<F>) -> QpInfo {
+        let (config, capabilities) = (&self.plan.config, &self.fabric.rails()[id.rail()]);
+        let scratch = self.data.lock().btl.rail(id).scratch().remote();
+        let spec = config.queue_of(id.role()).filter(|spec| spec.shared_depth() == 0);
+        let (credits, reserve) = spec.map_or((0, 0), |spec| (spec.depth, update_reserve(spec)));
         let max_request_bytes = capabilities.max_request_bytes.min(config.max_request_bytes);
         QpInfo {
             number: qp.handle.number().into(),
@@ -307,7 +217,7 @@ impl<F: Fabric, C: Client> Provisioner<F, C> {
             mtu_log2: capabilities.port.mtu_bytes.get().ilog2() as u8,
             max_request_log2: max_request_bytes.ilog2().min(31) as u8,
             read_depth: capabilities.read_depth,
-            has_receives: !qp.role.is_messages() && qp.receives.is_some(),
+            has_receives: id.is_rma() && !qp.receives.is_empty(),
             unused: 0,
         }
     }

@@ -1,27 +1,14 @@
 //! Deadlines on the helper thread's clock. A timer that has lost its purpose does nothing.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::time::Duration;
+use super::*;
 
-pub struct Timers<T> {
+#[derive_where(Default)]
+pub struct Timers<T: Ord> {
     heap: BinaryHeap<Reverse<(Duration, T)>>,
-    now: Duration,
+    pub now: Duration,
 }
 
-impl<T: Copy + Ord> Timers<T> {
-    pub fn new() -> Self {
-        Self { heap: BinaryHeap::new(), now: Duration::ZERO }
-    }
-
-    pub fn now(&self) -> Duration {
-        self.now
-    }
-
-    pub fn set_time(&mut self, now: Duration) {
-        self.now = now;
-    }
-
+impl<T: Ord> Timers<T> {
     pub fn after(&mut self, delay: Duration, timer: T) {
         self.heap.push(Reverse((self.now + delay, timer)));
     }

@@ -2,18 +2,11 @@
 //!
 //! It ends a loan with one store and no lock. A receive buffer is taken back at the next poll.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
-use crate::protocol::ids::QpId;
-use crate::protocol::qp::Place;
-use crate::protocol::wire::coalesced;
+use super::*;
 
 /// The loan of a ring record while there is no other. Nothing has to be taken back after it. The
 /// lower ones are for receive buffers, and for callbacks that are nested or on other threads.
 const LONE_RECORD: u8 = u8::MAX;
-
 /// How many messages may be delivered past one that another callback has yet to deliver. ob1's
 /// sequence numbers wrap at 65,536.
 const MAX_OVERTAKING_MESSAGES: usize = 16384;
@@ -22,13 +15,15 @@ const MAX_OVERTAKING_MESSAGES: usize = 16384;
 pub struct Readers([AtomicBool; 256]);
 
 impl Readers {
-    #[inline(always)]
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self([const { AtomicBool::new(false) }; _]))
+    }
+
     pub fn end(&self, loan: u8) {
         self.0[usize::from(loan)].store(false, Release);
     }
 
     /// If not, the frame was read before whatever now overwrites it.
-    #[inline(always)]
     fn has(&self, loan: u8) -> bool {
         self.0[usize::from(loan)].load(Acquire)
     }
@@ -44,28 +39,24 @@ pub struct Loans {
 }
 
 impl Loans {
-    pub fn new() -> Self {
-        let readers = Arc::new(Readers([const { AtomicBool::new(false) }; _]));
+    pub fn new(readers: Arc<Readers>) -> Self {
         Self { readers, lent: [(QpId(0), Place::Ring); _], count: 0, messages: 0 }
     }
 
-    pub fn readers(&self) -> Arc<Readers> {
-        Arc::clone(&self.readers)
+    pub fn count(&self) -> usize {
+        usize::from(self.count) + usize::from(self.readers.has(LONE_RECORD))
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.count == 0 && !self.readers.has(LONE_RECORD)
     }
 
-    #[inline(always)]
     pub fn can_lend(&self) -> bool {
         const MAX_MESSAGES: usize = MAX_OVERTAKING_MESSAGES - coalesced::MAX_MESSAGES;
         self.count < LONE_RECORD && self.messages <= MAX_MESSAGES
     }
 
     /// `was_empty` is what [`is_empty`](Self::is_empty) has said under this hold of the lock.
-    #[inline(always)]
     pub fn lend(&mut self, was_empty: bool, qp: QpId, place: Place, messages: usize) -> u8 {
         let mut loan = LONE_RECORD;
         if was_empty && matches!(place, Place::Ring) {

@@ -2,224 +2,175 @@
 //!
 //! Whatever a call stirs up is only noted, and `settle` acts on it before the lock is let go.
 
+mod completions;
 mod endpoints;
+mod events;
 mod loans;
-mod poll;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::{sync::Arc, sync::OnceLock, time::Duration};
+
+use derive_where::derive_where;
+use rustc_hash::FxHashMap;
 
 use self::endpoints::Endpoints;
-use self::loans::Loans;
-pub use self::loans::Readers;
-pub use self::poll::{Cursor, Event, Frame};
-use super::counters::Counters;
-use super::endpoint::{
-    Client, Context, Endpoint, EndpointHandle, Report, Ring, Slots, Target, Task,
-};
-use super::fabric::{Fabric, QueuePair};
-use super::fault::{Fault, Loss};
-use super::ids::{EndpointId, QpId};
-use super::pairing;
-use super::qp::Qp;
-use super::qp::eager_rdma::RingReader;
-use super::rail::{Notice, Rail, Slab};
-use super::wire::frame::Control;
-use super::wire::modex::{ModexEntry, Name};
+pub use self::{events::*, loans::*};
+use super::{endpoint::*, qp::eager_rdma::RingReader, qp::*, rail::*, wire::*, *};
 
 pub struct DataPath<F: Fabric, C: Client> {
     /// Their queue pairs are destroyed before the rails' queues and buffers.
     endpoints: Endpoints<F, C>,
     /// Each with its rail.
-    cqs: Vec<(usize, F::Cq)>,
-    context: Context<F, C>,
+    pub cqs: Vec<(usize, F::Cq)>,
+    pub btl: Btl<F, C>,
     loans: Loans,
 }
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
-    pub fn new(context: Context<F, C>) -> Self {
-        Self { endpoints: Endpoints::new(), cqs: Vec::new(), context, loans: Loans::new() }
-    }
-
-    pub fn readers(&self) -> Arc<Readers> {
-        self.loans.readers()
-    }
-
-    pub fn context(&mut self) -> &mut Context<F, C> {
-        &mut self.context
+    pub fn new(btl: Btl<F, C>, readers: Arc<Readers>) -> Self {
+        Self { endpoints: Endpoints::default(), cqs: Vec::new(), btl, loans: Loans::new(readers) }
     }
 
     #[inline(always)]
     pub fn with_endpoint<T>(
         &mut self,
-        id: EndpointId,
-        action: impl FnOnce(&mut Endpoint<F, C>, &mut Context<F, C>) -> T,
+        id: impl Into<EndpointId>,
+        action: impl FnOnce(&mut Endpoint<F, C>, &mut Btl<F, C>) -> T,
     ) -> T {
-        let result = action(self.endpoints.get_or_create(id), &mut self.context);
+        let result = action(self.endpoints.get(id.into()), &mut self.btl);
         self.settle();
         result
     }
 
     pub fn with_rail<T>(&mut self, rail: usize, action: impl FnOnce(&mut Rail<F>) -> T) -> T {
-        let result = action(&mut self.context.rails[rail]);
+        let result = action(&mut self.btl.rails[rail]);
         self.settle();
         result
     }
 
-    pub fn add_cq(&mut self, rail: usize, cq: F::Cq) {
-        self.cqs.push((rail, cq));
-    }
-
-    /// Only if the queue pair is live.
-    pub fn with_qp(&mut self, id: QpId, action: impl FnOnce(&mut Qp<F>, &mut Context<F, C>)) {
-        self.with_endpoint(id.endpoint(), |endpoint, context| {
-            endpoint.with_qp(context, id, action)
-        });
-    }
-
-    /// If a peer's puts and gets can take the short path.
-    #[inline(always)]
-    pub fn slots_for(&mut self, to: EndpointId) -> Option<(&mut Slots<C::Cookie>, &Target<F>)> {
-        Some((&mut self.context.slots, self.endpoints.get(to)?.target()?))
-    }
-
-    /// Only an endpoint that has been used.
-    pub fn find(&mut self, name: Name) -> Option<&mut Endpoint<F, C>> {
-        self.endpoints.get(self.endpoints.find(name)?)
-    }
-
-    #[inline(always)]
-    pub fn is_resolved(&mut self, id: EndpointId) -> bool {
-        self.endpoints.get(id).is_some_and(|endpoint| endpoint.is_resolved())
-    }
-
     #[cold]
-    pub fn resolve(&mut self, id: EndpointId, entry: Result<ModexEntry, Fault>) {
-        // No settling: work must be queued before anything can undo this.
-        self.endpoints.get_or_create(id).resolve(&mut self.context, entry);
+    pub fn fail_qp(&mut self, id: QpId, fault: Fault) {
+        self.with_endpoint(id, |endpoint, btl| endpoint.fail_qp(btl, id, fault));
     }
 
-    pub fn handle_of(&mut self, name: Name) -> Arc<EndpointHandle<F>> {
-        Arc::clone(self.endpoints.find_or_add(name))
-    }
-
-    pub fn add_endpoint(
+    /// Starts a put or a get if it can take the short path, and says whether it could.
+    #[inline(always)]
+    pub fn try_rma(
         &mut self,
-        name: Name,
-        entry: &ModexEntry,
-    ) -> Result<Arc<EndpointHandle<F>>, Fault> {
-        pairing::pair((self.context.name, &self.context.modex_entry), (name, entry))?;
+        to: EndpointId,
+        operation: &RmaOperation<F>,
+        cookie: impl FnOnce() -> C::Cookie,
+    ) -> bool {
+        let Some(target) = self.endpoints.if_used(to).and_then(|it| it.target()) else {
+            return false;
+        };
+        let Some(posted) = self.btl.start_in_slot(target, operation, cookie) else { return false };
+        if let (Err(error), id) = (posted, target.id) {
+            self.fail_qp(id, error.into());
+        }
+        true
+    }
+
+    /// Whatever is done to it must be followed by a call that settles.
+    pub fn endpoint(&mut self, id: EndpointId) -> &mut Endpoint<F, C> {
+        self.endpoints.get(id)
+    }
+
+    pub fn handle_of(&mut self, name: Name) -> Handle<F> {
+        let id = self.endpoints.find_or_add(name);
+        Arc::clone(self.endpoints.handle(id))
+    }
+
+    pub fn add_endpoint(&mut self, name: Name, entry: &ModexEntry) -> Result<Handle<F>> {
+        pairing::pair((self.btl.name, &self.btl.modex_entry), (name, entry))?;
         let handle = self.handle_of(name);
-        if self.endpoints.get(handle.id()).is_some() {
-            self.with_endpoint(handle.id(), |it, context| it.break_outdated(context, entry));
-            self.with_endpoint(handle.id(), |it, context| it.add_again(context, entry))?;
+        if self.endpoints.if_used(handle.id).is_some() {
+            self.with_endpoint(handle.id, |endpoint, btl| endpoint.break_outdated(btl, entry));
+            self.with_endpoint(handle.id, |endpoint, btl| endpoint.add_again(btl, entry))?;
         }
         Ok(handle)
     }
 
     #[inline(always)]
     fn settle(&mut self) {
-        let Context { runnable, rails, .. } = &self.context;
-        if !runnable.is_empty() || rails.iter().any(Rail::needs_attention) {
-            while self.take_step() {}
+        if !self.btl.runnable.is_empty() || self.btl.rails.iter().any(Rail::needs_attention) {
+            while self.take_step().is_some() {}
         }
     }
 
-    /// Serves a waiter, runs an endpoint or acts on a notice, and says whether there was one.
-    /// Waiters go first, since they have waited longest.
+    /// Serves a waiter, runs an endpoint or acts on a notice, if there is one. Waiters go first,
+    /// since they have waited longest.
     #[inline(never)]
-    fn take_step(&mut self) -> bool {
-        let context = &mut self.context;
-        if let Some((id, resource)) = context.rails.iter_mut().find_map(Rail::next_waiter) {
-            let endpoint = &mut self.endpoints[id.endpoint()];
-            endpoint.qp(id).into_iter().for_each(|qp| qp.sender_mut().stop_waiting(resource));
-            endpoint.run(context);
-        } else if let Some(id) = context.runnable.pop_front() {
-            self.endpoints[id].run(context);
+    fn take_step(&mut self) -> Option<()> {
+        let Self { btl, endpoints, .. } = self;
+        if let Some((id, resource)) = btl.rails.iter_mut().find_map(Rail::next_waiter) {
+            endpoints.qp(id).into_iter().for_each(|qp| qp.stop_waiting(resource));
+            endpoints.of(id).run(btl);
+        } else if let Some(id) = btl.runnable.pop_front() {
+            endpoints.get(id).run(btl);
         } else {
-            let mut rails = context.rails.iter_mut().enumerate();
-            let notice = rails.find_map(|(index, rail)| Some((index, rail.next_notice()?)));
-            let Some((rail, notice)) = notice else { return false };
+            let mut rails = btl.rails.iter_mut().enumerate();
+            let (rail, notice) = rails.find_map(|(rail, it)| Some((rail, it.next_notice()?)))?;
             self.act_on(rail, notice);
         }
-        true
+        Some(())
     }
 
     fn act_on(&mut self, rail: usize, notice: Notice) {
         match notice {
-            Notice::Broken(id) => {
-                if self.qp(id).is_some_and(|qp| qp.is_live()) {
-                    self.drain(rail);
-                    self.endpoints[id.endpoint()].on_broken(&mut self.context, id);
-                }
+            Notice::Broken(id) if self.endpoints.qp(id).is_some_and(|qp| qp.is_live()) => {
+                self.drain(Some(rail));
+                self.endpoints.of(id).on_broken(&mut self.btl, id);
             }
+            Notice::Broken(_) => {}
             Notice::Lost(fault) => {
-                for id in self.context.rails[rail].qps() {
-                    let qp = self.endpoints[id.endpoint()].qp(id).expect("the rail has it");
-                    qp.fail(&mut self.context.rails[rail], fault.clone());
+                for id in self.btl.rails[rail].qps() {
+                    self.endpoints.of(id).fail_qp(&mut self.btl, id, fault.clone());
                 }
-                self.context.tasks.push(Task::RailLost(rail, fault));
+                self.btl.add_task(Task::RailLost(rail, fault));
             }
-            Notice::Short => self.signal_all(rail),
-            Notice::Empty(class) => self.context.tasks.push(Task::Grow { rail, class }),
+            Notice::Short => {
+                while let Some(id) = self.btl.rails[rail].unsignaled().pop() {
+                    self.endpoints.qp(id).into_iter().for_each(|qp| qp.unlist(self.btl.rail(id)));
+                }
+            }
+            Notice::Empty(class) => self.btl.add_task(Task::Grow(rail, class)),
         }
-    }
-
-    #[inline(always)]
-    fn qp(&mut self, id: QpId) -> Option<&mut Qp<F>> {
-        self.endpoints.get(id.endpoint())?.qp(id)
-    }
-
-    /// Has every unsignaled request on a rail get a completion.
-    fn signal_all(&mut self, rail: usize) {
-        let rail = &mut self.context.rails[rail];
-        while let Some(id) = rail.next_unsignaled() {
-            self.endpoints[id.endpoint()].qp(id).into_iter().for_each(|qp| {
-                qp.sender_mut().unlist(rail);
-            });
-        }
-    }
-
-    fn drain_all(&mut self) {
-        (0..self.context.rails.len()).for_each(|rail| self.drain(rail));
     }
 
     #[inline(never)]
     fn release_held(&mut self) {
-        while let Some(id) = self.context.coalescer.next_holder() {
-            self.endpoints[id].release_held(&mut self.context);
+        while let Some(id) = self.btl.coalescer.holders.pop() {
+            self.endpoints.get(id).release_held(&mut self.btl);
         }
         self.settle();
     }
 
     /// Asks for a completion for every request in flight, after which every pool is whole again.
     pub fn flush(&mut self) {
-        self.take_back_loans();
-        self.release_held();
-        (0..self.context.rails.len()).for_each(|rail| self.signal_all(rail));
+        self.resume_poll();
+        self.btl.rails.iter_mut().for_each(|rail| rail.notify(Notice::Short));
         self.settle();
     }
 
     pub fn close(&mut self) {
         self.release_held();
-        let context = &mut self.context;
-        context.is_closing = true;
-        context.losses.extend(context.reports.iter().filter_map(|report| match report {
-            Report::Failure(it) if it.may_lack_messages => {
-                Some(Loss { peer: it.peer, fault: it.fault.clone() })
-            }
+        self.btl.is_closing = true;
+        let failures = self.btl.reports.iter().filter_map(|report| match report {
+            Report::Failure(failure) => failure.loss.clone(),
             _ => None,
-        }));
-        context.tasks.push(Task::Close);
-        self.endpoints.iter_mut().for_each(|endpoint| endpoint.schedule(context));
+        });
+        self.btl.losses.extend(failures);
+        self.btl.add_task(Task::Close);
+        self.endpoints.iter().for_each(|endpoint| endpoint.schedule(&mut self.btl));
         self.settle();
     }
 }
 
 /// For the helper thread.
 impl<F: Fabric, C: Client> DataPath<F, C> {
-    /// Handles all the completions that a rail has now.
-    pub fn serve_rail(&mut self, rail: usize) {
+    /// Handles all the completions that a rail has now, or that every rail has.
+    pub fn serve(&mut self, rail: Option<usize>) {
         self.drain(rail);
         self.settle();
     }
@@ -227,112 +178,81 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Moves on what is held or stalled, and says whether there is to be another tick. What arrives
     /// meanwhile waits for the application's next poll.
     pub fn tick(&mut self) -> bool {
-        self.take_back_loans();
-        self.context.coalescer.is_in_tick = true;
-        self.release_held();
-        self.context.coalescer.is_in_tick = false;
-        if self.context.stalled > 0 {
-            self.drain_all();
-            self.take_all_records();
-            self.settle();
+        self.btl.coalescer.is_in_tick = true;
+        self.resume_poll();
+        self.btl.coalescer.is_in_tick = false;
+        if self.btl.stalled > 0 {
+            self.serve(None);
+            // Records may bring credits.
+            for id in self.btl.rings.open_ids() {
+                self.with_endpoint(id, |endpoint, btl| endpoint.take_records(btl, id));
+            }
         }
-        let messages_sent = self.context.messages_sent();
-        let Context { tasks, stalled, coalescer, .. } = &mut self.context;
-        let goes_on = tasks.end_tick(*stalled > 0);
-        if !goes_on {
-            coalescer.judge_wake(messages_sent);
-        }
-        goes_on
+        self.btl.end_tick()
     }
 
     /// Tests the queue pairs that have been silent for `interval`.
     pub fn keep_alive(&mut self, interval: Duration) {
-        self.drain_all();
-        self.endpoints.iter_mut().for_each(|it| it.keep_alive(&mut self.context, interval));
+        self.drain(None);
+        self.endpoints.iter().for_each(|it| it.keep_alive(&mut self.btl, interval, None));
         self.settle();
     }
 
-    /// Whether a queue pair may be offered a ring.
-    pub fn has_room_for_ring(&mut self, id: QpId) -> bool {
-        let Context { config, is_closing, rings, .. } = &self.context;
-        let open = rings.open_ids();
-        (open.len() < config.max_eager_rdma && !open.contains(&id) && !is_closing)
-            && self.qp(id).is_some_and(|qp| qp.is_live())
+    pub fn may_offer_ring(&mut self, id: QpId) -> bool {
+        let (open, max_rings) = (self.btl.rings.open_ids(), self.btl.config.max_eager_rdma);
+        let is_live = self.endpoints.qp(id).is_some_and(|qp| qp.is_live());
+        is_live && open.len() < max_rings && !open.contains(&id) && !self.btl.is_closing
     }
 
-    pub fn offer_ring(&mut self, id: QpId, mut slab: Slab<F::Buffer>, has_checksum: bool) {
-        let endpoint = Arc::clone(self.endpoints[id.endpoint()].handle());
-        self.with_qp(id, |qp, Context { config, rings, .. }| {
-            let (buffer, sequence) = (slab.buffers.remove(0), qp.sends_received() as u16);
-            let reader = RingReader::new(buffer, config.ring_bytes, has_checksum, sequence);
-            qp.queue_control(Control::RingOffer(reader.offer()));
-            rings.hot.push(Box::new(Ring {
-                reader,
-                qp: id,
-                endpoint,
-                empty_polls: 0,
-                _charge: slab.charge,
-            }));
-        });
+    /// Takes the buffer, unless the queue pair has closed meanwhile.
+    pub fn offer_ring(&mut self, id: QpId, buffer: &mut Vec<F::Buffer>, has_checksum: bool) {
+        let Some(qp) = self.endpoints.qp(id).filter(|qp| qp.is_live()) else { return };
+        let (ring_bytes, sequence) = (self.btl.config.ring_bytes, qp.sends_received() as u16);
+        let reader = RingReader::new(buffer.remove(0), ring_bytes, has_checksum, sequence);
+        qp.queue(Pending::Control(Control::RingOffer(reader.offer()), Purpose::None));
+        let endpoint = Arc::clone(self.endpoints.handle(id.endpoint()));
+        self.btl.rings.hot.push(Box::new(Ring { reader, qp: id, endpoint, empty_polls: 0 }));
+        self.with_endpoint(id, |endpoint, btl| endpoint.schedule(btl));
     }
 
     /// Gives up a queue pair that has stopped, unless a frame of its has yet to be read.
-    pub fn remove_qp(&mut self, id: QpId, rail: usize) -> Option<(Qp<F>, Option<Ring<F>>)> {
-        self.take_back_loans();
+    pub fn remove_qp(&mut self, id: QpId) -> Option<(Qp<F>, Option<Ring<F>>)> {
+        self.release_buffers();
         // Some drivers drop a destroyed queue pair's completions, and with them shared buffers.
-        self.serve_rail(rail);
-        if self.has_frame_of(id) {
-            return None;
-        }
-        let qp = self.endpoints[id.endpoint()].remove_qp(id)?;
-        self.context.rails[rail].remove_qp(qp.sender().handle().number(), id);
-        Some((qp, self.context.rings.remove(id).map(|ring| *ring)))
+        self.serve(Some(id.rail()));
+        let qp = (!self.has_frame_of(id)).then(|| self.endpoint(id.endpoint()).remove_qp(id))??;
+        self.btl.rail(id).remove_qp(qp.handle().number(), id);
+        Some((qp, self.btl.rings.remove(id)))
     }
 }
 
-/// For the summary, the stall report and tests.
+/// For the summary and the stall report.
 impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn counters(&mut self) -> Counters {
-        let mut counters = self.context.counters.clone();
-        self.context.slots.add_counts(&mut counters);
-        for rail in &mut self.context.rails {
-            counters += rail.counters();
-            for &id in rail.unsignaled() {
-                let qp = self.endpoints[id.endpoint()].qp(id);
-                qp.inspect(|qp| qp.sender().add_counts(&mut counters));
+        let mut counters = self.btl.counters.clone();
+        for rail in &mut self.btl.rails {
+            for id in rail.unsignaled().clone() {
+                self.endpoints.qp(id).into_iter().for_each(|qp| qp.take_back_budget(rail));
             }
+            counters += rail.counters();
         }
+        self.settle();
         counters
     }
 
-    pub fn has_unfinished_rma(&self) -> bool {
-        let Context { slots, reports, .. } = &self.context;
-        let is_unreported = slots.has_finished() || !reports.is_empty();
-        is_unreported || self.endpoints.iter().any(|it| it.unfinished_rma(&self.context) > 0)
+    pub fn has_unfinished_rma(&mut self) -> bool {
+        let is_unreported = self.btl.slots.has_finished() || !self.btl.reports.is_empty();
+        is_unreported || self.endpoints.iter().any(|it| it.unfinished_rma(&mut self.btl) > 0)
     }
 
-    pub fn describe_endpoints(&self) -> Vec<String> {
-        self.endpoints.iter().flat_map(|it| it.describe(&self.context)).collect()
-    }
-
-    /// What is not back where it started. Empty once all is flushed, completed and read.
-    pub fn leftovers(&mut self) -> Vec<String> {
-        let qps = || self.endpoints.iter().flat_map(Endpoint::qps);
-        let own = [
-            (
-                self.endpoints.iter().filter(|it| it.is_busy(&self.context)).count(),
-                "busy endpoints",
-            ),
-            (usize::from(!self.loans.is_empty()), "or more frames on loan"),
-            (self.context.slots.taken(), "slots"),
-            (self.context.stalled, "stalled endpoints"),
-            (qps().filter(|qp| !qp.is_live()).count(), "closed queue pairs"),
-        ];
-        (own.into_iter())
-            .chain(self.context.rails.iter().flat_map(Rail::leftovers))
-            .chain(qps().filter(|qp| qp.is_live()).flat_map(Qp::leftovers))
-            .filter(|&(count, _)| count > 0)
-            .map(|(count, what)| format!("{count} {what}"))
-            .collect()
+    /// One line for each endpoint in use and each of its queue pairs, for each rail, and for the rest.
+    pub fn describe(&mut self) -> Vec<String> {
+        let btl = &mut self.btl;
+        let mut lines: Vec<_> = self.endpoints.iter().flat_map(|it| it.describe(btl)).collect();
+        let rails = btl.capabilities.iter().zip(&btl.rails);
+        lines.extend(rails.map(|(it, rail)| format!("{}: {}", it.name, rail.describe())));
+        let (frames, slots) = (btl.coalescer.holders.len() + self.loans.count(), btl.slots.taken());
+        lines.push(format!("in all: {} stalled, {frames} frames, {slots} slots", btl.stalled));
+        lines
     }
 }

@@ -4,70 +4,77 @@
 //! holding is judged by how it turned out. Whenever it has not paid it pauses, for twice as many
 //! messages as the last time, and only a long run of good frames shortens the pause again.
 
-use crate::protocol::config::Config;
-use crate::protocol::ids::EndpointId;
-use crate::protocol::wire::coalesced::Coalesced;
+use super::*;
 
+/// The first pause, and how often it can double.
 const MIN_PAUSE_MESSAGES: u64 = 64;
-const MAX_PAUSE_MESSAGES: u64 = 16384;
-
+const MAX_DOUBLINGS: u32 = 8;
 /// This many good frames in a row halve the pause.
 const GOOD_RUN_FRAMES: u32 = 64;
-
 /// A frame may be held for this long, beyond twice what posting each message would have taken.
 const GRACE_NS: u64 = 4000;
-
 /// A tick that finds a frame younger than this says nothing about the program.
 const INTERRUPTION_NS: u64 = 1_000_000;
-
 /// Starting the helper thread's timer costs the sender about this much.
 const WAKE_NS: u64 = 6000;
-
+/// A message that is held and leaves alone uses up this many of the posts that others have saved.
+const LONE_MESSAGE_POSTS: usize = 8;
+const MAX_SAVED_POSTS: usize = 128;
+/// A post this slow takes a system call, and longer than a frame takes to fill.
+const SLOW_POST_NS: u64 = 1000;
+/// Otherwise a burst's first frame leaves with this many, so that the receiver can start on it.
+const FIRST_FRAME_MESSAGES: usize = 32;
 /// The most frames that are held at once, or kept for reuse.
 const MAX_FRAMES: usize = 64;
 
+/// The fast path has a frame for messages to join.
+#[derive(Clone, Copy)]
+pub struct Hold {
+    since_ns: u64,
+    pub max_messages: usize,
+    is_first: bool,
+}
+
+#[derive(Default)]
 pub struct Coalescer {
-    is_enabled: bool,
     pub is_in_tick: bool,
-    max_frame_bytes: usize,
-    spare: Vec<Coalesced>,
     /// Endpoints that may be holding a frame.
-    holders: Vec<EndpointId>,
+    pub holders: Vec<EndpointId>,
+    spare: Vec<Coalesced>,
     /// The pause ends when the process has sent this many messages.
     resumes_at_messages: u64,
-    next_pause_messages: u64,
+    doublings: u32,
     good_frames: u32,
-    post_ns: u64,
+    saved_posts: usize,
+    post_ns: Option<u64>,
+    are_posts_slow: bool,
     /// The messages held since the timer was started.
-    held_messages: usize,
+    held_messages: u64,
 }
 
 impl Coalescer {
-    pub fn new(config: &Config) -> Self {
-        Self {
-            is_enabled: config.coalescing,
-            is_in_tick: false,
-            max_frame_bytes: config.max_message_bytes(),
-            spare: Vec::new(),
-            holders: Vec::new(),
-            resumes_at_messages: 0,
-            next_pause_messages: MIN_PAUSE_MESSAGES,
-            good_frames: 0,
-            post_ns: u32::MAX.into(),
-            held_messages: 0,
+    /// How many messages of a burst go at once, before the rest are held.
+    pub fn threshold(&self, config: &Config, messages_sent: u64) -> u64 {
+        let is_paused = messages_sent < self.resumes_at_messages;
+        if !config.coalescing || is_paused || self.holders.len() >= MAX_FRAMES {
+            return u64::MAX;
         }
+        let holds_first = self.are_posts_slow && self.saved_posts >= LONE_MESSAGE_POSTS;
+        config.coalescing_threshold.unwrap_or((!holds_first).into()).into()
     }
 
-    pub fn may_hold(&self, messages_sent: u64) -> bool {
-        self.is_enabled
-            && messages_sent >= self.resumes_at_messages
-            && self.holders.len() < MAX_FRAMES
+    /// Each later frame of a burst may have twice as many messages as the `earlier` one.
+    pub fn hold(&mut self, id: EndpointId, earlier: Option<Hold>, since_ns: u64) -> Hold {
+        if self.holders.last() != Some(&id) {
+            self.holders.push(id);
+        }
+        let first = if self.are_posts_slow { MAX_MESSAGES } else { FIRST_FRAME_MESSAGES };
+        let max_messages = earlier.map_or(first, |hold| MAX_MESSAGES.min(hold.max_messages * 2));
+        Hold { since_ns, max_messages, is_first: earlier.is_none() }
     }
 
-    pub fn take_frame(&mut self, tag: u8, max_messages: usize) -> Coalesced {
-        let mut frame = self.spare.pop().unwrap_or_else(|| Coalesced::new(self.max_frame_bytes));
-        frame.start(tag, max_messages);
-        frame
+    pub fn take_frame(&mut self, config: &Config, tag: u8) -> Coalesced {
+        self.spare.pop().unwrap_or_else(|| Coalesced::new(config.max_message_bytes())).start(tag)
     }
 
     pub fn give_frame(&mut self, frame: Coalesced) {
@@ -76,61 +83,45 @@ impl Coalescer {
         }
     }
 
-    pub fn add_holder(&mut self, id: EndpointId) {
-        if self.holders.last() != Some(&id) {
-            self.holders.push(id);
-        }
+    /// An interrupt makes one reading long, so the estimate falls at once and rises slowly.
+    pub fn note_post(&mut self, ns: u64) {
+        self.post_ns = Some(self.post_ns.map_or(ns, |before| ns.min((before * 7 + ns) / 8)));
+        self.are_posts_slow = self.post_ns >= Some(SLOW_POST_NS);
     }
 
-    pub fn has_holders(&self) -> bool {
-        !self.holders.is_empty()
-    }
-
-    pub fn next_holder(&mut self) -> Option<EndpointId> {
-        self.holders.pop()
-    }
-
-    /// Judges a frame of `messages` that was held for `held_ns`, and posted in `post_ns`.
-    pub fn judge(&mut self, frame: Verdict, messages_sent: u64) {
-        let Verdict { messages, is_alone, held_ns, post_ns } = frame;
-        // An interrupt makes one reading long, so the estimate falls at once and rises slowly.
-        self.post_ns = post_ns.map_or(self.post_ns, |it| it.min((self.post_ns * 7 + it) / 8));
-        self.held_messages += messages;
+    /// Judges a hold that has ended with `messages` in its frame.
+    pub fn judge(&mut self, hold: Hold, messages: usize, end_ns: u64, messages_sent: u64) {
+        let (held_ns, is_alone) = (end_ns - hold.since_ns, hold.is_first && messages == 1);
+        self.held_messages += messages as u64;
         // The helper thread may share the sender's core, and have interrupted a burst.
         if self.is_in_tick && held_ns < INTERRUPTION_NS {
             return;
         }
-        if is_alone || held_ns > GRACE_NS + 2 * self.post_ns * messages as u64 {
+        let most_ns = self.post_ns.map_or(u64::MAX, |ns| GRACE_NS + 2 * ns * messages as u64);
+        let cost = if is_alone { LONE_MESSAGE_POSTS + 1 } else { 1 };
+        if held_ns > most_ns || self.saved_posts + messages < cost {
             return self.pause(messages_sent);
         }
+        self.saved_posts = (self.saved_posts + messages - cost).min(MAX_SAVED_POSTS);
         self.good_frames += 1;
-        if self.good_frames.is_multiple_of(GOOD_RUN_FRAMES) {
-            self.next_pause_messages = (self.next_pause_messages / 2).max(MIN_PAUSE_MESSAGES);
+        if self.good_frames == GOOD_RUN_FRAMES {
+            (self.good_frames, self.doublings) = (0, self.doublings.saturating_sub(1));
         }
     }
 
     /// Judges the wake that started the timer, which has now stopped.
     pub fn judge_wake(&mut self, messages_sent: u64) {
-        if (1..WAKE_NS).contains(&(std::mem::take(&mut self.held_messages) as u64 * self.post_ns)) {
+        let saved_ns = mem::take(&mut self.held_messages) * self.post_ns.unwrap_or(0);
+        if (1..WAKE_NS).contains(&saved_ns) {
             self.pause(messages_sent);
         }
     }
 
     fn pause(&mut self, messages_sent: u64) {
         if messages_sent >= self.resumes_at_messages {
-            self.resumes_at_messages = messages_sent + self.next_pause_messages;
-            self.next_pause_messages = (self.next_pause_messages * 2).min(MAX_PAUSE_MESSAGES);
+            self.resumes_at_messages = messages_sent + (MIN_PAUSE_MESSAGES << self.doublings);
+            self.doublings = (self.doublings + 1).min(MAX_DOUBLINGS);
         }
-        self.good_frames = 0;
+        (self.good_frames, self.saved_posts) = (0, 0);
     }
-}
-
-/// How holding one frame has turned out.
-pub struct Verdict {
-    pub messages: usize,
-    /// Whether its burst had no other message to hold.
-    pub is_alone: bool,
-    pub held_ns: u64,
-    /// Unless it had to wait.
-    pub post_ns: Option<u64>,
 }

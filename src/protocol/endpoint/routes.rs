@@ -1,11 +1,6 @@
 //! How a peer is reached, as its modex entry says.
 
-use super::context::{Client, Context};
-use crate::protocol::fabric::Fabric;
-use crate::protocol::fault::Fault;
-use crate::protocol::pairing;
-use crate::protocol::qp::Role;
-use crate::protocol::wire::modex::{ModexEntry, Name, Port};
+use super::*;
 
 /// A local rail, and the peer's port that it is paired with.
 #[derive(Clone, Copy)]
@@ -16,47 +11,24 @@ pub struct Route {
     pub port: Port,
 }
 
+#[derive(Clone)]
 pub struct Routes {
-    token: u64,
-    software_atomics: bool,
+    pub token: u64,
+    pub software_atomics: bool,
     /// The first carries the messages.
-    all: Vec<Route>,
+    pub(super) all: Vec<Route>,
     /// The one that atomics take. None if the peer's device does them and no port here can ask.
-    atomic: Option<usize>,
+    pub(super) atomic: Option<usize>,
 }
 
 impl Routes {
-    pub fn new<F: Fabric, C: Client>(
-        context: &Context<F, C>,
-        name: Name,
-        entry: &ModexEntry,
-    ) -> Result<Self, Fault> {
-        let pairs = pairing::pair((context.name, &context.modex_entry), (name, entry))?;
-        let route = |&pairing::Pair { local, remote }| Route {
-            rail: local,
-            remote,
-            port: entry.ports[remote],
-        };
-        let all: Vec<Route> = pairs.iter().map(route).collect();
-        let ModexEntry { token, software_atomics, .. } = *entry;
-        let atomic = all.iter().position(|it| software_atomics || context.has_atomics[it.rail]);
-        Ok(Self { token, software_atomics, all, atomic })
-    }
-
-    pub fn token(&self) -> u64 {
-        self.token
-    }
-
-    pub fn has_software_atomics(&self) -> bool {
-        self.software_atomics
-    }
-
-    pub fn all(&self) -> &[Route] {
-        &self.all
-    }
-
-    pub fn for_atomics(&self) -> Option<&Route> {
-        Some(&self.all[self.atomic?])
+    pub fn new<F: Fabric>(btl: &Btl<F, impl Client>, name: Name, it: &ModexEntry) -> Result<Self> {
+        let &ModexEntry { token, software_atomics, ref ports, .. } = it;
+        let pairs = pairing::pair((btl.name, &btl.modex_entry), (name, it))?;
+        let route = |&Pair { local, remote }| Route { rail: local, remote, port: ports[remote] };
+        let can_ask = |pair: &Pair| software_atomics || btl.capabilities[pair.local].atomics;
+        let atomic = pairs.iter().position(can_ask);
+        Ok(Self { token, software_atomics, all: pairs.iter().map(route).collect(), atomic })
     }
 
     pub fn on_rail(&self, rail: usize) -> Option<&Route> {
@@ -64,20 +36,12 @@ impl Routes {
     }
 
     pub fn of(&self, role: Role) -> Option<&Route> {
-        match role {
-            Role::Messages { .. } => self.all.first(),
-            Role::Rma { rail } => self.on_rail(rail.into()),
-        }
+        if let Role::Rma { rail } = role { self.on_rail(rail.into()) } else { self.all.first() }
     }
 
     /// The place of the route that `role` takes, if that route only adds bandwidth.
     pub fn extra(&self, role: Role) -> Option<usize> {
-        let Role::Rma { rail } = role else { return None };
-        let index = self.all.iter().position(|route| route.rail == usize::from(rail));
+        let index = self.all.iter().position(|route| role == Role::Rma { rail: route.rail as u8 });
         index.filter(|&index| index > self.atomic.unwrap_or(0))
-    }
-
-    pub fn remove_extra(&mut self, index: usize) {
-        self.all.remove(index);
     }
 }

@@ -1,86 +1,87 @@
-//! Receive credits for per-peer queues. A credit stands for a buffer that is posted now.
+//! Receive credits for per-peer queues, and the ring units that are owed. A receive credit stands
+//! for a buffer that is posted now.
 //!
 //! Credits ride in headers, and go in an update of their own once a threshold is owed. Updates need
 //! no credit and no answer: each holds a threshold of credits that cannot be spent until it is read,
 //! so no more than `depth / threshold` are ever unread, and a reserve of that many buffers takes them.
 
-use crate::protocol::wire::WireError;
+use super::*;
 
 /// Software atomics that one queue pair may have unanswered.
 pub const ATOMIC_WINDOW: usize = 8;
-
 /// An RMA queue pair's receives: the peer's requests, the replies to ours, and a ready-to-receive.
 pub const SERVICE_DEPTH: usize = 2 * ATOMIC_WINDOW + 1;
-
-/// Buffers for the other control messages that can be unread at once: a ring offer, two updates for half a
+/// For the other control messages that can be unread at once: a ring offer, two updates for half a
 /// ring each, and the disconnect. A ready-to-receive is read before any but the last can be sent.
 pub const CONTROL_RESERVE: usize = 4;
+/// Taking credits ends the peer's budget, so fewer ring units than this wait for more.
+const MIN_PIGGYBACKED_UNITS: usize = UNITS / 8;
 
-/// What this end may send.
-#[derive(Debug)]
-pub struct SendCredits {
-    available: usize,
-    limit: usize,
+/// The buffers to keep for updates from a peer with the same settings.
+pub fn update_reserve(queue: &QueueSpec) -> usize {
+    let Sharing::PerPeer { window, reserve } = queue.sharing else { return 0 };
+    queue.depth.div_ceil(window).max(reserve).clamp(1, queue.depth)
 }
 
-impl SendCredits {
-    pub fn new(limit: usize) -> Self {
-        Self { available: limit, limit }
-    }
+pub(super) struct CreditAccount {
+    /// The frames that this end may send. They never run out unless the peer's queue is per-peer.
+    pub available: usize,
+    /// The depth of such a queue, or 0.
+    pub limit: usize,
+    owed: usize,
+    threshold: usize,
+    refill_batch: usize,
+    pub owed_ring_units: usize,
+}
 
-    pub fn available(&self) -> usize {
-        self.available
-    }
-
-    pub fn spend(&mut self, count: usize) {
-        self.available -= count;
+impl CreditAccount {
+    pub fn new(ours: Option<&QueueSpec>, theirs: &QpInfo) -> Self {
+        let (limit, reserve) = (theirs.credits.get().into(), theirs.reserve.get().into());
+        let (mut threshold, refill_batch) = (usize::MAX, ours.map_or(1, |it| it.refill_batch));
+        if let Some(&QueueSpec { sharing: Sharing::PerPeer { window, .. }, depth, .. }) = ours {
+            let least = if reserve == 0 { 1 } else { depth.div_ceil(reserve) };
+            threshold = window.max(least).min(depth);
+        }
+        let available = if limit == 0 { usize::MAX } else { limit };
+        Self { available, limit, owed: 0, threshold, refill_batch, owed_ring_units: 0 }
     }
 
     pub fn add(&mut self, count: usize) -> Result<(), WireError> {
-        if count > self.limit - self.available {
+        if count > self.limit.saturating_sub(self.available) {
             return Err(WireError::Bad("receive credit"));
         }
         self.available += count;
         Ok(())
     }
-}
 
-/// What this end owes its peer.
-#[derive(Debug)]
-pub struct OwedCredits {
-    owed: usize,
-    threshold: usize,
-}
-
-impl OwedCredits {
-    /// For a queue of `depth`, whose peer keeps `peer_reserve` buffers for updates or, with none, a
-    /// shared queue.
-    pub fn new(depth: usize, window: usize, peer_reserve: Option<usize>) -> Self {
-        let least = peer_reserve.map_or(1, |reserve| depth.div_ceil(reserve));
-        Self { owed: 0, threshold: window.max(least).min(depth) }
-    }
-
-    /// Whether an update is due, or would be if `more` were owed.
-    pub fn is_due(&self, more: usize) -> bool {
-        self.owed + more >= self.threshold
-    }
-
-    pub fn add(&mut self, count: usize) {
+    /// How many of the `idle` buffers that carried frames to post now. Each is then owed.
+    pub fn refill(&mut self, idle: usize) -> usize {
+        let is_due = idle >= self.refill_batch || self.owed + idle >= self.threshold;
+        let count = if is_due { idle } else { 0 };
         self.owed += count;
-    }
-
-    pub fn owed(&self) -> usize {
-        self.owed
-    }
-
-    pub fn pay(&mut self, most: usize) -> usize {
-        let count = self.owed.min(most);
-        self.owed -= count;
         count
     }
-}
 
-/// The buffers to keep for updates from a peer with the same settings.
-pub fn update_reserve(depth: usize, window: usize, asked: usize) -> usize {
-    depth.div_ceil(window).max(asked).clamp(1, depth)
+    /// All that is owed, if it is so much that it should not wait for a frame to ride on.
+    pub fn update(&self) -> Option<Control> {
+        let (receives, ring_units) = (self.owed as u16, self.owed_ring_units as u32);
+        let is_due = self.owed >= self.threshold || self.owed_ring_units >= UNITS / 2;
+        is_due.then_some(Control::Credits(receives, ring_units))
+    }
+
+    pub fn note_update(&mut self) {
+        (self.owed, self.owed_ring_units) = (0, 0);
+    }
+
+    /// The credits for a frame to carry.
+    pub fn pay_some(&mut self) -> Credits {
+        let receives = self.owed.min(Credits::MAX);
+        if receives > 0 || self.owed_ring_units < MIN_PIGGYBACKED_UNITS {
+            self.owed -= receives;
+            return Credits::receives(receives);
+        }
+        let units = self.owed_ring_units.min(Credits::MAX);
+        self.owed_ring_units -= units;
+        Credits::ring_units(units)
+    }
 }

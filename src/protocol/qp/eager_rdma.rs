@@ -4,12 +4,7 @@
 //! the sender may write is zero, because bytes are cleared before their credit returns. So old data
 //! never passes for a record.
 
-use std::ops::Range;
-
-use crate::protocol::config::RING_BYTES_RANGE;
-use crate::protocol::fabric::{Buffer, Remote};
-use crate::protocol::wire::frame::{Header, PAYLOAD_OFFSET, RingOffer};
-use crate::protocol::wire::{WireError, record};
+use super::*;
 
 /// A ring's space is credited in this many equal parts.
 pub const UNITS: usize = 64;
@@ -25,12 +20,8 @@ struct Shape {
 
 impl Shape {
     fn new(bytes: usize, has_checksum: bool) -> Self {
-        Self {
-            bytes,
-            mask: bytes as u32 - 1,
-            has_checksum,
-            max_stride_bytes: (bytes / 4).min(32 << 10),
-        }
+        let (mask, max_stride_bytes) = (bytes as u32 - 1, (bytes / 4).min(32 << 10));
+        Self { bytes, mask, max_stride_bytes, has_checksum }
     }
 
     fn offset(self, position: u64) -> usize {
@@ -75,9 +66,10 @@ impl RingWriter {
         self.shape.has_checksum
     }
 
-    /// Whether a payload is small enough for this ring at all.
-    pub fn suits(&self, payload_bytes: usize) -> bool {
-        record::stride_bytes(payload_bytes) <= self.shape.max_stride_bytes
+    /// Whether there is room for a payload now, if it is small enough for this ring at all.
+    pub fn has_room(&self, payload_bytes: usize) -> Option<bool> {
+        let stride_bytes = record::stride_bytes(payload_bytes);
+        (stride_bytes <= self.shape.max_stride_bytes).then(|| stride_bytes <= self.free_bytes())
     }
 
     pub fn free_bytes(&self) -> usize {
@@ -85,7 +77,6 @@ impl RingWriter {
     }
 
     /// Takes the room for a record, and says where that starts.
-    #[inline(always)]
     pub fn advance(&mut self, payload_bytes: usize) -> Remote {
         let start = self.start.plus(self.shape.offset(self.written));
         self.written += record::stride_bytes(payload_bytes) as u64;
@@ -116,13 +107,8 @@ pub struct RingReader<B> {
 impl<B: Buffer> RingReader<B> {
     /// `buffer` is zeroed, and has [`buffer_bytes`] for `ring_bytes`.
     pub fn new(buffer: B, ring_bytes: usize, has_checksum: bool, sequence: u16) -> Self {
-        Self {
-            shape: Shape::new(ring_bytes, has_checksum),
-            buffer,
-            consumed: 0,
-            cleared: 0,
-            sequence,
-        }
+        let shape = Shape::new(ring_bytes, has_checksum);
+        Self { shape, buffer, consumed: 0, cleared: 0, sequence }
     }
 
     pub fn offer(&self) -> RingOffer {
@@ -134,18 +120,15 @@ impl<B: Buffer> RingReader<B> {
         &self.buffer
     }
 
-    #[inline(always)]
     fn length(&self) -> u16 {
         record::length_at(&self.buffer, self.shape.offset(self.consumed))
     }
 
     /// Whether no record has begun to arrive. This is all that an idle poll costs.
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.length() == 0
     }
 
-    #[inline(always)]
     fn fits(&self, stride_bytes: usize) -> bool {
         stride_bytes <= self.shape.max_stride_bytes
             && self.dirty_bytes() + stride_bytes <= self.shape.bytes
@@ -189,19 +172,13 @@ impl<B: Buffer> RingReader<B> {
 
     /// Clears every consumed record, and says how many units that frees. Nobody may be reading one.
     pub fn clear(&mut self) -> usize {
-        let start = self.shape.offset(self.cleared);
-        let end = start + self.dirty_bytes();
-        if let Some(wrapped_end) = end.checked_sub(self.shape.bytes) {
-            // The record that crossed the end ran no further than this into the slack.
-            self.buffer
-                .zero(start..self.shape.bytes + wrapped_end.min(self.shape.max_stride_bytes));
-            self.buffer.zero(0..wrapped_end);
-        } else {
-            self.buffer.zero(start..end);
-        }
-        let units =
-            self.consumed / self.shape.unit_bytes() - self.cleared / self.shape.unit_bytes();
-        self.cleared = self.consumed;
-        units as usize
+        let (shape, start) = (self.shape, self.shape.offset(self.cleared));
+        let wrapped_bytes = (start + self.dirty_bytes()).saturating_sub(shape.bytes);
+        // The record that crossed the end ran no further than this into the slack.
+        let end = (start + self.dirty_bytes()).min(shape.bytes + shape.max_stride_bytes);
+        self.buffer.zero(start..end);
+        self.buffer.zero(0..wrapped_bytes);
+        let cleared = mem::replace(&mut self.cleared, self.consumed);
+        (self.cleared / shape.unit_bytes() - cleared / shape.unit_bytes()) as usize
     }
 }

@@ -5,37 +5,32 @@
 //! and none must be signaled. It takes the budget back before it does anything else, and only then
 //! enters the sends in its accounts.
 
-use std::hint::cold_path;
-
-use super::eager_rdma::RingWriter;
-use crate::protocol::fabric::{Data, Fabric, Operation, QueuePair, WorkRequest};
-use crate::protocol::fault::DeviceError;
-use crate::protocol::wire::coalesced::Coalesced;
-use crate::protocol::wire::frame::{self, Credits, Header, PAYLOAD_OFFSET};
-use crate::protocol::wire::{Bytes, Parts, record};
+use super::*;
 
 /// The longest message that a budget covers. A byte's range spares every check of an index.
 pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
+/// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
+const BUDGETS_PER_RAIL: usize = 32;
 
 /// Inline sends that need no thought.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Budget {
-    pub sends: u32,
-    pub max_bytes: u8,
+#[derive(Default)]
+struct Budget {
+    sends: u32,
+    max_bytes: u8,
     /// A burst's later messages are refused, so that they can be held.
-    pub max_burst: u64,
-    pub sequence: u16,
-    pub ring: Option<RingWriter>,
+    max_burst: u64,
+    sequence: u16,
+    ring: Option<RingWriter>,
     /// Why the last send failed.
-    pub error: Option<DeviceError>,
+    error: Option<DeviceError>,
 }
 
 #[repr(C, align(64))]
 pub struct FastPath<F: Fabric> {
     frame: [u8; frame::buffer_bytes(2 * MAX_BUDGET_BYTES)],
-    pub(super) budget: Budget,
+    budget: Budget,
     /// With the identifier of its unsignaled requests.
-    pub(super) queue_pair: Option<(F::QueuePair, u64)>,
+    queue_pair: Option<(F::QueuePair, u64)>,
     /// The messages since the transport's epoch became `burst_epoch`.
     burst: u64,
     burst_epoch: u64,
@@ -43,12 +38,14 @@ pub struct FastPath<F: Fabric> {
     pub(in crate::protocol) held: Option<Coalesced>,
 }
 
-impl<F: Fabric> FastPath<F> {
-    pub fn new() -> Self {
+impl<F: Fabric> Default for FastPath<F> {
+    fn default() -> Self {
         let (budget, burst, burst_epoch) = Default::default();
         Self { frame: [0; _], budget, queue_pair: None, burst, burst_epoch, held: None }
     }
+}
 
+impl<F: Fabric> FastPath<F> {
     /// Which one of its burst the last message was, counted from 1.
     pub fn burst(&self) -> u64 {
         if self.held.is_some() { u64::MAX } else { self.burst }
@@ -99,5 +96,67 @@ impl<F: Fabric> FastPath<F> {
     /// Whether the device has refused a post, which the queue pair has yet to hear.
     pub fn has_failed(&self) -> bool {
         self.budget.max_burst == 0
+    }
+}
+
+/// The endpoint's fast path, while a queue pair serves it.
+pub(super) struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
+
+impl<F: Fabric> Drop for Served<F> {
+    fn drop(&mut self) {
+        self.0.lock().queue_pair = None;
+    }
+}
+
+impl<F: Fabric> Qp<F> {
+    pub fn serve(&mut self, fast_path: Arc<Lock<FastPath<F>>>) {
+        let id = WorkId::Send { qp: self.id, unsignaled: 0 }.encode();
+        fast_path.lock().queue_pair = Some((self.handle.clone(), id));
+        self.served = Some(Served(fast_path));
+    }
+
+    /// Lets the fast path send messages of up to `max_bytes` until one must be signaled.
+    pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
+        let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
+        let room_bytes = self.terms.inline_bytes.checked_sub(self.framing_bytes(true));
+        let (Some(served), Some(room_bytes)) = (&self.served, room_bytes) else { return };
+        let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(MAX_BUDGET_BYTES);
+        let credits = ring.map_or(self.credits.available, records);
+        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
+        self.outgoing.granted = self.queue.room_unsignaled(ring.is_none()).min(credits).min(cqes);
+        if let sends @ 1.. = self.outgoing.granted as u32 {
+            let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
+            served.0.lock().budget =
+                Budget { sends, max_bytes, max_burst, sequence, ring, error: None };
+            // One more is for the no-op that may have to follow them.
+            *rail.free_cqes() -= self.outgoing.granted + 1;
+            self.list(rail);
+        }
+    }
+
+    pub fn take_back_budget(&mut self, rail: &mut Rail<F>) {
+        if self.outgoing.granted > 0 {
+            self.enter_budget(rail);
+        }
+    }
+
+    #[inline(never)]
+    fn enter_budget(&mut self, rail: &mut Rail<F>) {
+        let Served(it) = self.served.as_ref().expect("a budget has its fast path");
+        let Budget { sends: left, sequence, ring, error, .. } = mem::take(&mut it.lock().budget);
+        let sends = mem::take(&mut self.outgoing.granted) - left as usize;
+        let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
+        *rail.free_cqes() += left as usize + usize::from(!starts_batch);
+        (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring);
+        self.queue.add_requests(sends, ring.is_none());
+        self.credits.available -= if ring.is_none() { sends } else { 0 };
+        self.outgoing.messages += sends as u64;
+        let (counters, sends) = (rail.counters(), sends as u64);
+        counters.messages_sent += sends;
+        counters.work_requests += sends;
+        counters.inline_requests += sends;
+        counters.header_bytes += sends * self.framing_bytes(true) as u64;
+        *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
+        error.into_iter().for_each(|error| self.fail(rail, error));
     }
 }

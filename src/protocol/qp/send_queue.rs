@@ -7,16 +7,10 @@
 //! last WQE or SRQ credit is signaled, and one WQE is kept for a signaled no-op, which ends any
 //! other batch.
 
-use std::collections::VecDeque;
-
-use crate::protocol::fabric::Buffer;
-use crate::protocol::rail::SendBuffer;
+use super::*;
 
 /// The registered bytes that one queue pair may hold. It covers 400 Gb/s for 20 µs.
 pub const MAX_HELD_BYTES: usize = 1 << 20;
-
-/// A batch ends once it holds this many, so that the few buffers in use stay in the CPU's cache.
-const SIGNAL_BYTES: usize = 48 << 10;
 
 /// The WQEs for ordinary requests: two batches, so that one can be posted while one completes.
 /// The WQE for a no-op comes out of those, because drivers round a queue up to a power of two.
@@ -43,126 +37,75 @@ pub enum Purpose {
 
 /// Unsignaled requests, and the signaled one that ends them and gives them its purpose.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Batch {
+pub(super) struct Batch {
     pub requests: u16,
     credits: u16,
     buffers: u16,
     pub purpose: Purpose,
 }
 
-pub struct SendQueue<B> {
+#[derive_where(Default)]
+pub(super) struct SendQueue<B> {
     /// Without the WQE for a no-op.
-    depth: usize,
+    pub depth: usize,
     signal_batch: usize,
-    in_flight: usize,
-    srq_credits: usize,
-    max_srq_credits: usize,
-    held_bytes: usize,
-    unsignaled: Batch,
-    unsignaled_bytes: usize,
+    pub in_flight: usize,
+    /// Each SEND takes one. There is one for every WQE unless the peer's queue is shared.
+    pub srq_credits: usize,
+    pub held_bytes: usize,
+    pub unsignaled: Batch,
+    pub unsignaled_bytes: usize,
     /// Each is owed one completion. Oldest first, as are the buffers.
-    signaled: VecDeque<Batch>,
-    buffers: VecDeque<SendBuffer<B>>,
+    pub signaled: VecDeque<Batch>,
+    pub buffers: VecDeque<SendBuffer<B>>,
 }
 
 impl<B: Buffer> SendQueue<B> {
     pub fn new(depth: usize, signal_batch: usize, srq_credits: usize) -> Self {
-        Self {
-            depth,
-            signal_batch,
-            in_flight: 0,
-            srq_credits,
-            max_srq_credits: srq_credits,
-            held_bytes: 0,
-            unsignaled: Batch::default(),
-            unsignaled_bytes: 0,
-            signaled: VecDeque::new(),
-            buffers: VecDeque::new(),
-        }
-    }
-
-    pub fn in_flight(&self) -> usize {
-        self.in_flight
-    }
-
-    pub fn held_bytes(&self) -> usize {
-        self.held_bytes
-    }
-
-    pub fn unsignaled(&self) -> usize {
-        self.unsignaled.requests.into()
-    }
-
-    pub fn srq_credits(&self) -> usize {
-        self.srq_credits
-    }
-
-    pub fn spent_srq_credits(&self) -> usize {
-        self.max_srq_credits - self.srq_credits
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.in_flight < self.depth
+        Self { depth, signal_batch, srq_credits, ..Self::default() }
     }
 
     /// How many more requests may go unsignaled, if their buffers do not decide it.
-    pub fn room_unsignaled(&self, takes_srq_credits: bool) -> usize {
+    pub fn room_unsignaled(&self, are_sends: bool) -> usize {
         let wqes = self.depth.saturating_sub(self.in_flight);
-        let credits = if takes_srq_credits { self.srq_credits } else { usize::MAX };
-        (self.signal_batch - self.unsignaled()).min(wqes).min(credits).saturating_sub(1)
+        let credits = if are_sends { self.srq_credits } else { usize::MAX };
+        let rest_of_batch = self.signal_batch - usize::from(self.unsignaled.requests);
+        rest_of_batch.min(wqes).min(credits).saturating_sub(1)
     }
 
-    /// Whether a request with a buffer of this size must be signaled on that account.
-    pub fn has_bytes_to_return(&self, buffer_bytes: usize) -> bool {
-        self.unsignaled_bytes + buffer_bytes >= SIGNAL_BYTES
-    }
-
-    #[inline(always)]
-    pub fn add_requests(&mut self, count: usize, takes_srq_credits: bool) {
+    pub fn add_requests(&mut self, count: usize, are_sends: bool) {
         self.in_flight += count;
         debug_assert!(self.in_flight <= self.depth + 1);
         self.unsignaled.requests += count as u16;
-        if takes_srq_credits {
+        if are_sends {
             self.srq_credits -= count;
             self.unsignaled.credits += count as u16;
         }
     }
 
     pub fn add_buffer(&mut self, buffer: SendBuffer<B>) {
-        self.held_bytes += buffer.capacity();
-        self.unsignaled_bytes += buffer.capacity();
+        self.held_bytes += buffer.memory.capacity();
+        self.unsignaled_bytes += buffer.memory.capacity();
         self.unsignaled.buffers += 1;
         self.buffers.push_back(buffer);
     }
 
     /// The last request was signaled.
-    #[inline(always)]
     pub fn end_batch(&mut self, purpose: Purpose) {
-        self.signaled.push_back(Batch { purpose, ..std::mem::take(&mut self.unsignaled) });
+        self.signaled.push_back(Batch { purpose, ..mem::take(&mut self.unsignaled) });
         self.unsignaled_bytes = 0;
     }
 
     /// Ends the oldest batch. Its WQEs and credits return to the queue, and its buffers to `give`.
-    #[inline(always)]
     pub fn complete(&mut self, mut give: impl FnMut(SendBuffer<B>)) -> Batch {
         let batch = self.signaled.pop_front().expect("a completion has its request");
         self.in_flight -= usize::from(batch.requests);
         self.srq_credits += usize::from(batch.credits);
         for _ in 0..batch.buffers {
             let buffer = self.buffers.pop_front().expect("a batch has its buffers");
-            self.held_bytes -= buffer.capacity();
+            self.held_bytes -= buffer.memory.capacity();
             give(buffer);
         }
         batch
-    }
-
-    /// Those of the signaled requests in flight.
-    pub fn purposes(&self) -> impl Iterator<Item = Purpose> {
-        self.signaled.iter().map(|batch| batch.purpose)
-    }
-
-    /// What is still held when the queue pair has been destroyed.
-    pub fn into_buffers(self) -> impl Iterator<Item = SendBuffer<B>> {
-        self.buffers.into_iter()
     }
 }

@@ -4,24 +4,16 @@
 //! and send buffers are the rail's resources. A queue pair may take more only while it holds less
 //! than remains free, so a peer that is computing never holds them all.
 
-mod free_lists;
-mod pinned;
+mod free_list;
 mod receive_queue;
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
+use derive_where::derive_where;
 use rustc_hash::FxHashMap;
 
-pub use self::free_lists::{CLASSES, FreeLists, SendBuffer, class_bytes, class_limit};
-pub use self::pinned::{Charge, Pinned, Slab};
-pub use self::receive_queue::ReceiveBuffers;
-use super::config::Config;
-use super::counters::Counters;
-use super::fabric::{Capabilities, Fabric};
-use super::fault::Fault;
-use super::ids::{QpId, WorkId};
-use super::wire::frame;
-use super::wire::modex::Link;
+pub use self::{free_list::*, receive_queue::*};
+use super::{wire::*, *};
 
 /// The resource that comes after each class of send buffers.
 pub const CQES: usize = CLASSES;
@@ -43,85 +35,53 @@ struct Srq<F: Fabric> {
     refill_batch: usize,
 }
 
+#[derive_where(Default)]
 pub struct Rail<F: Fabric> {
-    link: Link,
-    inline_bytes: usize,
     lost: Option<Fault>,
     free_cqes: usize,
     send_cqes: usize,
     /// By index in `receive_queues`.
-    srqs: Vec<Option<Srq<F>>>,
+    srqs: [Option<Srq<F>>; MAX_QUEUES],
     by_number: FxHashMap<u32, QpId>,
-    free_lists: FreeLists<F::Buffer>,
+    free_lists: [FreeList<F::Buffer>; CLASSES],
     /// Waiters belong to the resource, so that any peer's completion can serve them.
     waiters: [VecDeque<QpId>; CQES + 1],
     waiting: usize,
     /// The queue pairs that may have unsignaled requests or a budget.
     unsignaled: Vec<QpId>,
     /// A cache line for requests that need memory and carry no data.
-    scratch: Option<Slab<F::Buffer>>,
+    scratch: Vec<F::Buffer>,
     /// Where an inline frame is put together.
-    inline_frame: Box<[u8]>,
+    inline_frame: Vec<u8>,
     notices: Vec<Notice>,
     counters: Counters,
-    rma_bytes: u64,
 }
 
 impl<F: Fabric> Rail<F> {
-    pub fn new(index: usize, capabilities: &Capabilities, config: &Config) -> Self {
-        let inline_bytes = config.max_inline_bytes.min(capabilities.max_inline_bytes);
-        let (max_bytes, pool_bytes) = (config.max_message_bytes(), config.send_pool_bytes);
-        Self {
-            link: capabilities.port.link,
-            inline_bytes,
-            lost: None,
-            free_cqes: config.send_cqes,
-            send_cqes: config.send_cqes,
-            srqs: config.queues.iter().map(|_| None).collect(),
-            by_number: FxHashMap::default(),
-            free_lists: FreeLists::new(index, max_bytes, pool_bytes, config.send_cqes),
-            waiters: Default::default(),
-            waiting: 0,
-            unsignaled: Vec::new(),
-            scratch: None,
-            inline_frame: vec![0; frame::buffer_bytes(inline_bytes)].into(),
-            notices: Vec::new(),
-            counters: Counters::default(),
-            rma_bytes: 0,
-        }
-    }
-
-    pub fn link(&self) -> Link {
-        self.link
-    }
-
-    pub fn inline_bytes(&self) -> usize {
-        self.inline_bytes
+    pub fn new(config: &Config) -> Self {
+        let (send_cqes, free_lists) = (config.send_cqes, classes(config).map(FreeList::new));
+        let inline_frame = vec![0; frame::buffer_bytes(config.max_inline_bytes)];
+        Self { free_cqes: send_cqes, send_cqes, free_lists, inline_frame, ..Self::default() }
     }
 
     pub fn inline_frame(&mut self) -> &mut [u8] {
         &mut self.inline_frame
     }
 
-    pub fn set_scratch(&mut self, scratch: Slab<F::Buffer>) {
-        self.scratch = Some(scratch);
+    pub fn set_scratch(&mut self, slab: Vec<F::Buffer>) {
+        self.scratch = slab;
     }
 
     pub fn scratch(&self) -> &F::Buffer {
-        &self.scratch.as_ref().expect("a rail with queue pairs is set up").buffers[0]
-    }
-
-    pub fn free_lists(&mut self) -> &mut FreeLists<F::Buffer> {
-        &mut self.free_lists
+        &self.scratch[0]
     }
 
     pub fn counters(&mut self) -> &mut Counters {
         &mut self.counters
     }
 
-    /// The bytes that puts and gets have moved.
-    pub fn rma_bytes(&mut self) -> &mut u64 {
-        &mut self.rma_bytes
+    pub fn messages_sent(&self) -> u64 {
+        self.counters.messages_sent
     }
 
     #[cold]
@@ -139,7 +99,6 @@ impl<F: Fabric> Rail<F> {
     }
 
     /// The rail will never work again.
-    #[cold]
     pub fn lose(&mut self, fault: Fault) {
         if self.lost.is_none() {
             self.lost = Some(fault.clone());
@@ -147,7 +106,7 @@ impl<F: Fabric> Rail<F> {
         }
     }
 
-    pub fn check_not_lost(&self) -> Result<(), Fault> {
+    pub fn check_not_lost(&self) -> Result<()> {
         self.lost.clone().map_or(Ok(()), Err)
     }
 
@@ -167,29 +126,19 @@ impl<F: Fabric> Rail<F> {
     }
 
     pub fn describe(&self) -> String {
-        let posted: Vec<_> = self.srqs.iter().flatten().map(|srq| srq.buffers.posted()).collect();
-        let (free, all, buffers) = (self.free_cqes, self.send_cqes, self.free_lists.in_use());
-        format!(
-            "{free} of {all} CQEs for sends free, {buffers} send buffers in use, \
-             shared receives posted {posted:?}"
-        )
-    }
-
-    /// The counts of what is taken and has not come back.
-    pub fn leftovers(&self) -> [(usize, &'static str); 3] {
-        let receives = self.srqs.iter().flatten().map(|srq| srq.buffers.in_use()).sum();
-        [
-            (self.send_cqes.abs_diff(self.free_cqes), "CQEs"),
-            (self.free_lists.in_use(), "send buffers"),
-            (receives, "shared receives"),
-        ]
+        let sends: usize = self.free_lists.iter().map(|it| it.allocated - it.free.len()).sum();
+        let srqs = self.srqs.iter().flatten().map(|srq| &srq.buffers);
+        let receives: usize = srqs.clone().map(ReceiveBuffers::in_use).sum();
+        let posted: usize = srqs.map(|buffers| buffers.posted).sum();
+        let cqes = self.send_cqes.abs_diff(self.free_cqes);
+        format!("{cqes} CQEs, {sends} send buffers, {receives} receives in use, {posted} posted")
     }
 }
 
 /// Resources, and those who wait for them.
 impl<F: Fabric> Rail<F> {
-    pub fn free_cqes(&self) -> usize {
-        self.free_cqes
+    pub fn free_cqes(&mut self) -> &mut usize {
+        &mut self.free_cqes
     }
 
     /// How many can be taken before the rail is short of them. An unsignaled request can take two.
@@ -197,92 +146,87 @@ impl<F: Fabric> Rail<F> {
         self.free_cqes.saturating_sub(self.send_cqes / 4 + 2)
     }
 
-    pub fn take_cqes(&mut self, count: usize) {
-        self.free_cqes -= count;
+    pub fn free_list(&mut self, class: usize) -> &mut FreeList<F::Buffer> {
+        &mut self.free_lists[class]
     }
 
-    pub fn give_cqes(&mut self, count: usize) {
-        self.free_cqes += count;
+    /// The smallest class that holds the payload, which is no longer than the largest message.
+    pub fn class_for(&self, payload_bytes: usize) -> usize {
+        let bytes = frame::buffer_bytes(payload_bytes);
+        self.free_lists[..CLASSES - 1].iter().filter(|list| list.buffer_bytes < bytes).count()
     }
 
-    pub fn add_waiter(&mut self, resource: usize, id: QpId) {
-        self.waiters[resource].push_back(id);
-        self.waiting += 1;
+    pub fn take_buffer(&mut self, class: usize) -> Option<SendBuffer<F::Buffer>> {
+        Some(SendBuffer { memory: self.free_lists[class].free.pop()?, class })
+    }
+
+    pub fn give_buffer(&mut self, buffer: SendBuffer<F::Buffer>) {
+        self.free_lists[buffer.class].free.push(buffer.memory);
+    }
+
+    /// Makes sure that more of a resource comes, and lists a queue pair that is new to waiting.
+    pub fn wait_for(&mut self, resource: usize, waiter: Option<QpId>) {
+        self.waiters[resource].extend(waiter);
+        self.waiting += usize::from(waiter.is_some());
+        if resource != CQES && self.free_lists[resource].start_growing() {
+            self.notify(Notice::Empty(resource));
+        }
+        self.notify(Notice::Short);
     }
 
     /// The queue pair that has waited longest for a resource that is free, and that resource.
     pub fn next_waiter(&mut self) -> Option<(QpId, usize)> {
         let is_free = |&resource: &usize| match resource {
             CQES => self.free_cqes > 0,
-            class => !self.free_lists.is_empty(class),
+            class => !self.free_lists[class].free.is_empty(),
         };
         let resource = (0..=CQES).filter(is_free).find(|&it| !self.waiters[it].is_empty())?;
         self.waiting -= 1;
         Some((self.waiters[resource].pop_front()?, resource))
     }
 
-    pub fn list_unsignaled(&mut self, id: QpId) {
-        self.unsignaled.push(id);
-    }
-
-    pub fn unsignaled(&self) -> &[QpId] {
-        &self.unsignaled
-    }
-
-    pub fn next_unsignaled(&mut self) -> Option<QpId> {
-        self.unsignaled.pop()
+    pub fn unsignaled(&mut self) -> &mut Vec<QpId> {
+        &mut self.unsignaled
     }
 }
 
 /// Shared receive queues.
 impl<F: Fabric> Rail<F> {
-    /// With the number of its buffers.
-    pub fn srq(&self, queue: usize) -> Option<(F::Srq, usize)> {
-        self.srqs[queue].as_ref().map(|srq| (srq.handle.clone(), srq.buffers.total()))
+    /// With its buffers.
+    pub fn srq(&self, queue: u8) -> Option<(&F::Srq, &[F::Buffer])> {
+        self.srqs[usize::from(queue)].as_ref().map(|srq| (&srq.handle, srq.buffers.all()))
     }
 
     /// Posts more buffers to a shared queue, which may be new.
-    pub fn grow_srq(&mut self, queue: usize, handle: F::Srq, slab: Slab<F::Buffer>, batch: usize) {
-        match &mut self.srqs[queue] {
-            Some(srq) => srq.buffers.extend(slab),
-            none => {
-                let buffers = ReceiveBuffers::new(slab);
-                *none = Some(Srq { handle, buffers, refill_batch: batch });
-            }
-        }
-        self.refill_srq(queue as u32);
+    pub fn grow_srq(&mut self, queue: u8, handle: F::Srq, buffers: Vec<F::Buffer>, batch: usize) {
+        let new = Srq { handle, buffers: ReceiveBuffers::default(), refill_batch: batch };
+        self.srqs[usize::from(queue)].get_or_insert(new).buffers.extend(buffers);
+        self.refill_srq(queue);
     }
 
-    fn srq_mut(&mut self, queue: u32) -> &mut Srq<F> {
-        self.srqs[queue as usize].as_mut().expect("a buffer has its queue")
+    fn srq_mut(&mut self, queue: u8) -> &mut Srq<F> {
+        self.srqs[usize::from(queue)].as_mut().expect("a buffer has its queue")
     }
 
     /// Notes that a receive has completed, and finds the queue pair that used it.
-    pub fn complete_srq_receive(&mut self, queue: u32, qp_number: u32) -> Option<QpId> {
+    pub fn complete_srq_receive(&mut self, queue: u8, qp_number: u32) -> Option<QpId> {
         let buffers = &mut self.srq_mut(queue).buffers;
         buffers.complete();
-        self.counters.shared_queue_lows += u64::from(buffers.posted() == 0);
+        self.counters.shared_queue_lows += u64::from(buffers.posted == 0);
         self.by_number.get(&qp_number).copied()
     }
 
-    pub fn srq_buffer(&mut self, queue: u32, index: u32) -> &F::Buffer {
-        self.srq_mut(queue).buffers.buffer(index)
-    }
-
     /// The queue is refilled in batches, and sooner when it runs low.
-    pub fn repost(&mut self, queue: u32, index: u32) {
+    pub fn repost(&mut self, queue: u8, index: u32) {
         let Srq { buffers, refill_batch, .. } = self.srq_mut(queue);
-        buffers.release(index);
-        if buffers.idle() >= *refill_batch || buffers.posted() < *refill_batch {
+        if buffers.release(index) >= *refill_batch || buffers.posted < *refill_batch {
             self.refill_srq(queue);
         }
     }
 
-    fn refill_srq(&mut self, queue: u32) {
+    fn refill_srq(&mut self, queue: u8) {
         let Srq { handle, buffers, .. } = self.srq_mut(queue);
-        let work_id = |index| WorkId::SrqReceive { queue, index };
-        if let Err(error) = buffers.post(handle, buffers.idle(), work_id) {
-            self.lose(error.into());
-        }
+        let posted = buffers.post(handle, usize::MAX, WorkId::SrqReceive { queue, index: 0 });
+        posted.unwrap_or_else(|error| self.lose(error.into()));
     }
 }

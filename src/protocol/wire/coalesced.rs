@@ -4,20 +4,21 @@
 //! a multiple of 8, with its length in the two bytes before it, so that ob1's 22 bytes for one
 //! `double` take 24.
 
-use super::frame::{OWN_TAG, kind};
-use super::{Bytes, Parts, WireError};
+use super::{Bytes, OWN_TAG, Parts, WireError, bytes_in, kind};
 
 /// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
 pub const MAX_MESSAGE_BYTES: usize = 2048 + 96;
 pub const MAX_MESSAGES: usize = 512;
 const MAX_FRAME_BYTES: usize = 16 << 10;
-
 const LENGTH_BYTES: usize = 2;
 const COUNT_OFFSET: usize = 2;
 /// What precedes the first length.
 const HEAD_BYTES: usize = 6;
-
 const BAD: WireError = WireError::Bad("coalesced frame");
+
+pub fn can_coalesce(message: Parts<'_>) -> bool {
+    bytes_in(message) <= MAX_MESSAGE_BYTES
+}
 
 /// From one message's length to the next one's.
 pub fn stride_bytes(message_bytes: usize) -> usize {
@@ -40,27 +41,24 @@ impl Coalesced {
     /// `max_frame_bytes` is what the largest receive buffer holds.
     pub fn new(max_frame_bytes: usize) -> Self {
         let (frame, max_bytes) = (Box::new([0; _]), max_frame_bytes.min(MAX_FRAME_BYTES - 1));
-        Self {
-            frame,
-            max_bytes,
-            filled_bytes: 0,
-            message_bytes: 0,
-            messages: 0,
-            max_messages: 0,
-            tag: 0,
-        }
+        let (filled_bytes, message_bytes, messages, max_messages, tag) = Default::default();
+        Self { frame, max_bytes, filled_bytes, message_bytes, messages, max_messages, tag }
     }
 
     /// Empties the frame.
-    pub fn start(&mut self, tag: u8, max_messages: usize) {
-        (self.filled_bytes, self.message_bytes, self.messages) = (HEAD_BYTES, 0, 0);
-        (self.tag, self.max_messages) = (tag, max_messages.min(MAX_MESSAGES));
+    pub fn start(self, tag: u8) -> Self {
+        let (filled_bytes, max_messages) = (HEAD_BYTES, MAX_MESSAGES);
+        Self { filled_bytes, message_bytes: 0, messages: 0, max_messages, tag, ..self }
+    }
+
+    pub fn limit(&mut self, max_messages: usize) {
+        self.max_messages = max_messages.min(MAX_MESSAGES);
     }
 
     /// Says whether the message could join.
     #[inline(always)]
     pub fn push(&mut self, tag: u8, parts: Parts<'_>) -> bool {
-        let bytes = parts[0].len() + parts[1].len();
+        let bytes = bytes_in(parts);
         let (start, end) = (self.filled_bytes, self.filled_bytes + stride_bytes(bytes));
         if tag != self.tag
             || self.messages == self.max_messages
@@ -99,7 +97,6 @@ impl Coalesced {
 }
 
 /// The number of messages that the frame at `offset` says that it has.
-#[inline(always)]
 pub fn count(memory: &impl Bytes, tag: u8, offset: usize) -> u16 {
     if tag == OWN_TAG { u16::from_le_bytes(memory.array(offset + COUNT_OFFSET)) } else { 1 }
 }

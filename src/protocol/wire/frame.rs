@@ -5,10 +5,7 @@
 //! aligned structures. A SEND starts with the header, just before that.
 
 use std::ops::Range;
-
-use static_assertions::const_assert_eq;
-use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+use zerocopy::transmute;
 
 use super::{Atomic, Bytes, Remote, WireError};
 
@@ -17,7 +14,6 @@ pub const PAYLOAD_OFFSET: usize = 8;
 pub const HEADER_OFFSET: usize = PAYLOAD_OFFSET - HEADER_BYTES;
 pub const CONTROL_BYTES: usize = 32;
 pub const CACHE_LINE_BYTES: usize = 64;
-
 /// Marks the transport's own frames. Open MPI's table of tags ends just below it.
 pub const OWN_TAG: u8 = 255;
 
@@ -105,10 +101,8 @@ pub struct RingOffer {
 pub enum Control {
     /// The first frame on iWARP, where the passive side may not send before it has received.
     ReadyToReceive,
-    Credits {
-        receives: u16,
-        ring_units: u32,
-    },
+    /// Receives, and ring units.
+    Credits(u16, u32),
     RingOffer(RingOffer),
     /// The sender has finalized, and all that it sent on this queue pair came before this.
     Disconnect,
@@ -117,80 +111,37 @@ pub enum Control {
     AtomicReply(Option<u64>),
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct RawControl {
-    kind: u8,
-    present: u8,
-    count: U16,
-    key: U32,
-    address: U64,
-    first: U64,
-    second: U64,
-}
-const_assert_eq!(size_of::<RawControl>(), CONTROL_BYTES);
-
-impl RawControl {
-    fn new(kind: u8, at: Remote, first: u64, second: Option<u64>) -> Self {
-        Self {
-            kind,
-            present: second.is_some().into(),
-            count: 0.into(),
-            key: at.key.into(),
-            address: at.address.into(),
-            first: first.into(),
-            second: second.unwrap_or(0).into(),
-        }
-    }
-}
-
+/// Four words: the kind with a key above it, an address, and two operands.
 impl Control {
     pub fn encode(self) -> [u8; CONTROL_BYTES] {
-        let bare = |kind| RawControl { kind, ..RawControl::new_zeroed() };
-        let raw = match self {
-            Self::ReadyToReceive => bare(kind::READY_TO_RECEIVE),
-            Self::Disconnect => bare(kind::DISCONNECT),
-            Self::Credits { receives, ring_units } => {
-                RawControl { count: receives.into(), key: ring_units.into(), ..bare(kind::CREDITS) }
-            }
-            Self::RingOffer(offer) => RawControl::new(
-                kind::RING_OFFER,
-                offer.start,
-                offer.bytes,
-                offer.has_checksum.then_some(0),
-            ),
-            Self::Atomic(at, Atomic::FetchAdd(add)) => {
-                RawControl::new(kind::FETCH_ADD, at, add, None)
-            }
-            Self::Atomic(at, Atomic::CompareSwap { compare, swap }) => {
-                RawControl::new(kind::COMPARE_SWAP, at, compare, Some(swap))
-            }
-            Self::AtomicReply(old) => {
-                RawControl::new(kind::ATOMIC_REPLY, Remote::default(), 0, old)
-            }
+        use {Atomic::*, kind::*};
+        let none = Remote::default();
+        let (kind, at, first, second) = match self {
+            Self::ReadyToReceive => (READY_TO_RECEIVE, none, 0, 0),
+            Self::Disconnect => (DISCONNECT, none, 0, 0),
+            Self::Credits(receives, ring_units) => (CREDITS, none, receives as _, ring_units as _),
+            Self::RingOffer(it) => (RING_OFFER, it.start, it.bytes, it.has_checksum.into()),
+            Self::Atomic(at, FetchAdd(addend)) => (FETCH_ADD, at, addend, 0),
+            Self::Atomic(at, CompareSwap { compare, swap }) => (COMPARE_SWAP, at, compare, swap),
+            Self::AtomicReply(old) => (ATOMIC_REPLY, none, old.unwrap_or(0), old.is_some().into()),
         };
-        transmute!(raw)
+        let head = u64::from(at.key) << 32 | u64::from(kind);
+        transmute!([head, at.address, first, second].map(u64::to_le))
     }
 
     pub fn decode(bytes: [u8; CONTROL_BYTES]) -> Result<Self, WireError> {
-        let raw: RawControl = transmute!(bytes);
-        let at = Remote { address: raw.address.get(), key: raw.key.get() };
-        let (first, second) = (raw.first.get(), raw.second.get());
-        let optional = (raw.present != 0).then_some(second);
-        Ok(match raw.kind {
-            kind::READY_TO_RECEIVE => Self::ReadyToReceive,
-            kind::DISCONNECT => Self::Disconnect,
-            kind::CREDITS => Self::Credits { receives: raw.count.get(), ring_units: at.key },
-            kind::RING_OFFER => Self::RingOffer(RingOffer {
-                start: at,
-                bytes: first,
-                has_checksum: optional.is_some(),
-            }),
-            kind::FETCH_ADD => Self::Atomic(at, Atomic::FetchAdd(first)),
-            kind::COMPARE_SWAP => {
-                Self::Atomic(at, Atomic::CompareSwap { compare: first, swap: second })
-            }
-            kind::ATOMIC_REPLY => Self::AtomicReply(optional),
+        use {Atomic::*, kind::*};
+        let words: [u64; 4] = transmute!(bytes);
+        let [head, address, first, second] = words.map(u64::from_le);
+        let (at, has_checksum) = (Remote { address, key: (head >> 32) as u32 }, second != 0);
+        Ok(match head as u8 {
+            READY_TO_RECEIVE => Self::ReadyToReceive,
+            DISCONNECT => Self::Disconnect,
+            CREDITS => Self::Credits(first as u16, second as u32),
+            RING_OFFER => Self::RingOffer(RingOffer { start: at, bytes: first, has_checksum }),
+            FETCH_ADD => Self::Atomic(at, FetchAdd(first)),
+            COMPARE_SWAP => Self::Atomic(at, CompareSwap { compare: first, swap: second }),
+            ATOMIC_REPLY => Self::AtomicReply((second != 0).then_some(first)),
             _ => return Err(WireError::Bad("control frame")),
         })
     }
@@ -205,16 +156,10 @@ pub enum Received {
 
 impl Received {
     /// Reads the `bytes` that were received at [`HEADER_OFFSET`].
-    #[inline(always)]
-    pub fn parse(
-        memory: &impl Bytes,
-        capacity_bytes: usize,
-        bytes: usize,
-    ) -> Result<Self, WireError> {
-        if bytes < HEADER_BYTES || HEADER_OFFSET + bytes > capacity_bytes {
-            return Err(WireError::Bad("frame length"));
-        }
-        let payload_bytes = bytes - HEADER_BYTES;
+    pub fn parse(memory: &impl Bytes, room_bytes: usize, bytes: usize) -> Result<Self, WireError> {
+        let payload_bytes =
+            bytes.checked_sub(HEADER_BYTES).filter(|_| HEADER_OFFSET + bytes <= room_bytes);
+        let payload_bytes = payload_bytes.ok_or(WireError::Bad("frame length"))?;
         let header = Header::decode(memory.array(HEADER_OFFSET));
         if (header.tag, payload_bytes) == (OWN_TAG, CONTROL_BYTES)
             && memory.array(PAYLOAD_OFFSET) != [kind::COALESCED]

@@ -2,10 +2,9 @@
 
 use static_assertions::const_assert_eq;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes, transmute};
+use zerocopy::{Immutable, IntoBytes, TryFromBytes, transmute};
 
-use super::modex::Name;
-use super::{Remote, WireError, check_version};
+use super::{Remote, VERSION, WireError, check_version, modex::Name};
 use crate::protocol::config::MAX_QUEUE_DEPTH;
 
 /// What rdma_cm carries on every kind of link.
@@ -13,7 +12,7 @@ pub const PRIVATE_DATA_BYTES: usize = 56;
 
 pub type PrivateData = [u8; PRIVATE_DATA_BYTES];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum CmKind {
     Request = 1,
@@ -34,7 +33,7 @@ pub enum CmKind {
 /// [`CmMessage::role`] for the queue pair that carries puts, gets and atomics.
 pub const RMA_ROLE: u8 = 255;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CmMessage {
     pub version: u8,
@@ -57,9 +56,7 @@ const_assert_eq!(size_of::<CmMessage>(), PRIVATE_DATA_BYTES);
 const_assert_eq!(memoffset::offset_of!(CmMessage, version), 0);
 
 /// What a request or a reply says of the sender's queue pair.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct QpInfo {
     pub number: U32,
@@ -93,6 +90,26 @@ impl QpInfo {
 }
 
 impl CmMessage {
+    /// A process's request to itself, for no queue pair.
+    pub fn new(Name { job, rank }: Name, token: u64) -> Self {
+        let [job, rank, incarnation] = [job, rank, token as u32].map(U32::new);
+        let (version, kind, token) = (VERSION, CmKind::Request, token.into());
+        let (serial, answers, qp) = Default::default();
+        Self { version, kind, role: 0, token, job, rank, incarnation, serial, answers, qp }
+    }
+
+    #[must_use]
+    pub fn in_answer_to(self, step: &Self) -> Self {
+        let token = u64::from(step.incarnation.get()).into();
+        Self { role: step.role, token, answers: step.serial, ..self }
+    }
+
+    /// Whether it is for the start of a process that has this token.
+    pub fn is_for(&self, token: u64) -> bool {
+        let difference = self.token.get() ^ token;
+        if self.kind == CmKind::Request { difference == 0 } else { difference as u32 == 0 }
+    }
+
     pub fn from(&self) -> Name {
         Name { job: self.job.get(), rank: self.rank.get() }
     }
@@ -106,9 +123,7 @@ impl CmMessage {
         check_version(bytes)?;
         let message = Self::try_read_from_bytes(bytes).map_err(|_| BAD)?;
         let has_qp = matches!(message.kind, CmKind::Request | CmKind::Reply);
-        if has_qp && !(message.qp.is_sound() && message.serial != 0) {
-            return Err(BAD);
-        }
-        Ok(message)
+        let is_sound = !has_qp || (message.qp.is_sound() && message.serial != 0);
+        is_sound.then_some(message).ok_or(BAD)
     }
 }

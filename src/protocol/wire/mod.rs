@@ -7,8 +7,10 @@ pub mod modex;
 pub mod record;
 
 use std::ops::Range;
-
 use thiserror::Error;
+
+pub use self::coalesced::{Coalesced, MAX_MESSAGES, can_coalesce};
+pub use self::{frame::*, handshake::*};
 
 /// Changes with any layout or rule that two processes must share. It is the first byte of a modex
 /// entry and of a handshake's private data in every version.
@@ -24,11 +26,8 @@ pub enum WireError {
 }
 
 fn check_version(bytes: &[u8]) -> Result<(), WireError> {
-    match bytes.first() {
-        Some(&VERSION) => Ok(()),
-        Some(&theirs) => Err(WireError::Version { ours: VERSION, theirs }),
-        None => Err(WireError::Bad("version")),
-    }
+    let theirs = *bytes.first().ok_or(WireError::Bad("version"))?;
+    if theirs == VERSION { Ok(()) } else { Err(WireError::Version { ours: VERSION, theirs }) }
 }
 
 /// A place in a peer's registered memory.
@@ -56,6 +55,10 @@ pub enum Atomic {
 /// A message as its sender has it: Open MPI's header, then the data.
 pub type Parts<'a> = [&'a [u8]; 2];
 
+pub fn bytes_in([header, data]: Parts<'_>) -> usize {
+    header.len() + data.len()
+}
+
 /// Memory that holds frames. It is reached by copying alone, so that no reference is ever made to
 /// bytes that a device may be using. A range outside it is a bug, and panics.
 pub trait Bytes {
@@ -66,7 +69,6 @@ pub trait Bytes {
 
     fn zero(&mut self, range: Range<usize>);
 
-    #[inline(always)]
     fn array<const N: usize>(&self, offset: usize) -> [u8; N] {
         let mut array = [0; N];
         self.read(offset, &mut array);
@@ -87,7 +89,6 @@ pub trait Bytes {
 }
 
 impl Bytes for [u8] {
-    #[inline(always)]
     fn read(&self, offset: usize, into: &mut [u8]) {
         into.copy_from_slice(&self[offset..][..into.len()]);
     }
@@ -103,7 +104,6 @@ impl Bytes for [u8] {
         }
     }
 
-    #[inline(always)]
     fn zero(&mut self, range: Range<usize>) {
         self[range].fill(0);
     }

@@ -1,9 +1,7 @@
 //! What each process publishes in the modex: how to reach it and what it expects.
 
-use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
-
 use static_assertions::const_assert_eq;
+use std::{fmt, net::IpAddr, net::Ipv6Addr};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -55,10 +53,7 @@ pub enum Method {
 
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Rdmacm => "rdmacm",
-            Self::Udcm => "udcm",
-        })
+        f.write_str(if *self == Self::Rdmacm { "rdmacm" } else { "udcm" })
     }
 }
 
@@ -108,7 +103,7 @@ impl fmt::Display for Port {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ModexEntry {
     /// Random for each start of the transport. A handshake that lacks it is a stranger's.
     pub token: u64,
@@ -156,14 +151,8 @@ impl ModexEntry {
             && (1..=MAX_RAILS).contains(&ports.len())
             && ports.len() == usize::from(head.ports)
             && ports.iter().all(|port| port.subnet_bits <= 128);
-        if !sound {
-            return Err(BAD);
-        }
-        Ok(Self {
-            token: head.token.get(),
-            software_atomics: head.software_atomics,
-            queue_bytes: sizes.iter().map(|bytes| bytes.get()).collect(),
-            ports: ports.to_vec(),
-        })
+        let (token, software_atomics) = (head.token.get(), head.software_atomics);
+        let (queue_bytes, ports) = (sizes.iter().map(|it| it.get()).collect(), ports.to_vec());
+        sound.then_some(Self { token, software_atomics, queue_bytes, ports }).ok_or(BAD)
     }
 }

@@ -8,8 +8,9 @@
 
 use std::ops::Range;
 
-use super::Bytes;
-use super::frame::{CACHE_LINE_BYTES, HEADER_BYTES, Header, PAYLOAD_OFFSET};
+use super::{
+    Bytes, frame::CACHE_LINE_BYTES, frame::HEADER_BYTES, frame::Header, frame::PAYLOAD_OFFSET,
+};
 use crate::simd::byte_sum;
 
 const CHECKSUM_OFFSET: usize = 2;
@@ -34,7 +35,6 @@ fn checksum(memory: &(impl Bytes + ?Sized), start: usize, payload_bytes: usize) 
 }
 
 /// A checksum covers whole cache lines, so this comes before the payload is written.
-#[inline(always)]
 pub fn zero_last_line(memory: &mut [u8], payload_bytes: usize) {
     let start = (PAYLOAD_OFFSET + payload_bytes + HEADER_BYTES - 1) & !(CACHE_LINE_BYTES - 1);
     memory[start..][..CACHE_LINE_BYTES].fill(0);
@@ -63,7 +63,6 @@ pub fn seal(
 }
 
 /// Zero until a record has begun to arrive at `start`.
-#[inline(always)]
 pub fn length_at(memory: &impl Bytes, start: usize) -> u16 {
     u16::from_le_bytes(memory.array(start + LENGTH_OFFSET))
 }

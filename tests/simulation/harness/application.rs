@@ -7,7 +7,7 @@ use std::time::Duration;
 use device_model::Access;
 use mca_btl_verbs::protocol::fabric::Atomic;
 use mca_btl_verbs::protocol::{
-    Action, Client, EndpointHandle, Event, Frame, Outcome, RmaOperation,
+    Action, Client, EndpointHandle, Event, Frame, Outcome, Report, RmaOperation,
 };
 
 use mca_btl_verbs::protocol::wire::coalesced;
@@ -41,11 +41,6 @@ pub enum Step {
         to: usize,
         bytes: usize,
         tag: u8,
-    },
-    /// Asks for a buffer, and frees it unsent.
-    Abandon {
-        to: usize,
-        bytes: usize,
     },
     Put {
         to: usize,
@@ -163,13 +158,6 @@ impl World {
     pub fn act(&mut self, rank: usize, step: Step) {
         match step {
             Step::Send { to, bytes, tag } => self.send(rank, to, bytes, tag, 0),
-            Step::Abandon { to, bytes } => {
-                let peer = self.peer(rank, to);
-                if let Some(buffer) = self.call(rank, |transport| transport.alloc(&peer, bytes)) {
-                    self.maybe_nest(rank, 0);
-                    self.call(rank, |transport| transport.free(buffer));
-                }
-            }
             Step::Put { to, bytes } => self.transfer(rank, to, Action::Put { bytes }),
             Step::Get { to, bytes } => self.transfer(rank, to, Action::Get { bytes }),
             Step::Add { to } => self.transfer(rank, to, Action::Atomic(Atomic::FetchAdd(1))),
@@ -206,26 +194,20 @@ impl World {
     /// A message of an even length is offered to `sendi` first.
     fn send(&mut self, rank: usize, to: usize, bytes: usize, tag: u8, depth: usize) {
         let (peer, is_eager) = (self.peer(rank, to), bytes.is_multiple_of(2));
-        let buffer =
-            self.call(rank, |transport| (!is_eager).then(|| transport.alloc(&peer, bytes))?);
-        if buffer.is_some() {
+        if !is_eager {
             self.maybe_nest(rank, depth);
         }
         if self.ranks[to].is_closing || self.is_forged(rank, to) {
             self.ledger.excuse((rank, to));
         }
-        let mut message = self.ledger.send((rank, to), tag, bytes);
+        let message = self.ledger.send((rank, to), tag, bytes);
         let (header, data) = message.split_at(bytes.min(MATCH_HEADER_BYTES));
         if is_eager && self.call(rank, |transport| transport.sendi(&peer, tag, [header, data])) {
             return;
         }
-        if let Some(buffer) = &buffer {
-            buffer.payload(bytes).fill(&message);
-            message.fill(0);
-        }
         let entry = Rc::clone(&self.ranks[to].modex_entry);
         let fetch = |_| Ok((*entry).clone());
-        let gone = self.call(rank, |transport| transport.send(&peer, tag, message, buffer, fetch));
+        let gone = self.call(rank, |transport| transport.send(&peer, tag, message, fetch));
         self.ranks[rank].queued += usize::from(gone.is_none());
     }
 
@@ -308,10 +290,12 @@ impl World {
             let _scope = Scope::simulator();
             match event {
                 Event::Frame(frame) => self.receive(rank, frame, depth),
-                Event::Sent(_message, _) => self.ranks[rank].queued -= 1,
-                Event::Rma(job, outcome) => self.check_transfer(rank, &job, outcome),
-                Event::Failure(failure) => self.note_failure(rank, &failure),
-                Event::MemoryWanted => self.ranks[rank].wanted_memory = true,
+                Event::Report(Report::Sent(_message, _)) => self.ranks[rank].queued -= 1,
+                Event::Report(Report::Rma(job, outcome)) => {
+                    self.check_transfer(rank, &job, outcome)
+                }
+                Event::Report(Report::Failure(failure)) => self.note_failure(rank, &failure),
+                Event::Report(Report::MemoryWanted) => self.ranks[rank].wanted_memory = true,
             }
         });
         drop(scope);
@@ -322,7 +306,7 @@ impl World {
     fn receive(&mut self, rank: usize, frame: Frame<Simulated>, depth: usize) {
         // SAFETY: the transport keeps its endpoints.
         let endpoint = unsafe { &*frame.endpoint };
-        let (from, contents) = (endpoint.name().rank as usize, frame.payload.contents());
+        let (from, contents) = (endpoint.name.rank as usize, frame.payload.contents());
         let is_ordered = self.ranks[rank].setup.config.queues.len() == 1;
         let mut callbacks = Vec::new();
         let (is_forged, ledger, found) =
@@ -335,7 +319,7 @@ impl World {
                 }
             })
         });
-        outcome.unwrap_or_else(|error| self.call(rank, |it| it.reject(endpoint.id(), error)));
+        outcome.unwrap_or_else(|error| self.call(rank, |it| it.reject(endpoint.id, error)));
         for (tag, bytes) in callbacks {
             let next = (rank + 1) % self.ranks.len();
             match tag {

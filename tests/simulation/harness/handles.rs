@@ -41,7 +41,7 @@ impl fabric::Host for Handle<Host> {
     }
 
     fn now_ns(&self) -> u64 {
-        self.0.network.borrow().now_ns
+        self.0.network.borrow().now_ns + self.0.posting_ns.get()
     }
 
     fn apply_atomic(&self, rail: usize, at: Remote, operation: Atomic) -> Option<u64> {
@@ -142,6 +142,7 @@ impl fabric::QueuePair<Simulated> for Handle<QueuePair> {
         };
         let request =
             model::SendRequest { signaled, ..model::SendRequest::new(id, operation, payload) };
+        host.posting_ns.update(|ns| ns + host.network.borrow().weather.post_ns);
         let rail = &mut *host.rail(rail);
         rail.device.post_send(queue_pair, &request).unwrap();
         let loans = rail.queue_pairs.get_mut(&queue_pair).unwrap();

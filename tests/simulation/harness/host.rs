@@ -77,6 +77,8 @@ pub struct Host {
     /// The application's memory that allows atomics: each word's address and keys.
     pub atomic_words: RefCell<Vec<(u64, Vec<u32>)>>,
     pub work: Cell<Work>,
+    /// The time that its posts have taken.
+    pub posting_ns: Cell<u64>,
     /// Whether every post of a receive fails.
     pub refuses_receives: Cell<bool>,
     /// Whether the next completion is lost.
@@ -121,6 +123,7 @@ impl Host {
             connections: RefCell::default(),
             requests: Cell::new(0),
             atomic_words: RefCell::default(),
+            posting_ns: Cell::default(),
             work: Cell::default(),
             refuses_receives: Cell::default(),
             loses_a_completion: Cell::default(),

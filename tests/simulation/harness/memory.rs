@@ -191,11 +191,6 @@ impl View {
         self.block.read(self.range.start, &mut bytes);
         bytes
     }
-
-    pub fn fill(self, bytes: &[u8]) {
-        assert_eq!(bytes.len(), self.range.len());
-        self.block.write(self.range.start, bytes);
-    }
 }
 
 /// A piece of the application's.

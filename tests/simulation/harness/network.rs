@@ -39,6 +39,8 @@ pub struct Weather {
     pub is_routed: bool,
     /// The chance that everything else runs on while the helper thread is in a verb.
     pub verb_pause_percent: usize,
+    /// What a post adds to its own process's clock, as where it takes a system call.
+    pub post_ns: u64,
 }
 
 impl Default for Weather {
@@ -53,6 +55,7 @@ impl Default for Weather {
             backlog: 1024,
             is_routed: false,
             verb_pause_percent: 0,
+            post_ns: 0,
         }
     }
 }

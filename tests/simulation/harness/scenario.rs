@@ -137,8 +137,10 @@ pub fn draw_setup(random: &mut Random) -> Setup {
 }
 
 pub fn draw_weather(random: &mut Random) -> Weather {
+    let (packet_delay_ns, post_ns) = random.pick(&[(0, 0), (2_000, 0), (100_000, 30_000)]);
     Weather {
-        packet_delay_ns: random.pick(&[0, 2_000, 100_000]),
+        packet_delay_ns,
+        post_ns,
         packet_gap_ns: 0,
         handshake_delay_ns: random.pick(&[1_000, 100_000, 5_000_000, 400_000_000]),
         helper_delay_ns: random.pick(&[1_000, 50_000, 4_000_000]),
@@ -177,7 +179,7 @@ fn draw_config(random: &mut Random, sizes: &[usize]) -> Config {
         max_eager_rdma: random.pick(&[0, 1, 16, 16]),
         ring_bytes: random.pick(&[4096, 4096, 16_384, 65_536]),
         coalescing: random.percent(60),
-        coalescing_threshold: random.pick(&[0, 1, 3]),
+        coalescing_threshold: random.pick(&[None, Some(0), Some(1), Some(3)]),
         software_atomics: random.percent(25),
         max_request_bytes: random.pick(&[4096, 1 << 30]),
         send_cqes: random.pick(&[4, 8, 30, 4096]),
@@ -212,7 +214,7 @@ fn draw_burst(random: &mut Random, ranks: usize, largest: usize, is_one_way: boo
         match (sort, random.below(20)) {
             (_, 0) => Step::Progress,
             (0, 1) => Step::Compute(Duration::from_nanos(random.scaled(20_000_000) as u64)),
-            (_, 1) => Step::Abandon { to, bytes: largest },
+            (_, 1) => Step::send(to, largest),
             (6, ..10) => Step::Put { to, bytes: random.scaled(140_000) },
             (6, _) => Step::Get { to, bytes: random.scaled(140_000) },
             (7, ..15) => Step::Add { to },

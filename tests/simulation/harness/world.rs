@@ -118,7 +118,7 @@ impl World {
             let transport = world.start(&host, setup).inspect_err(|_| host.assert_bare())?;
             world.ranks.push(Rank {
                 kept: Vec::new(),
-                modex_entry: Rc::new(transport.modex_entry().clone()),
+                modex_entry: Rc::new(transport.modex_entry.clone()),
                 transport: Some(Rc::new(transport)),
                 window: None,
                 host,
@@ -378,11 +378,11 @@ impl World {
         for rank in self.running().into_iter().take(16) {
             let Rank { plan, queued, transfers, failures, is_closing, .. } = &self.ranks[rank];
             let (steps, transport) = (plan.len(), self.transport(rank));
-            let (leftovers, lines) = (transport.leftovers(), transport.describe().join("\n    "));
+            let lines = transport.describe().join("\n    ");
             _ = writeln!(
                 text,
                 "RANK {rank}: {steps} steps, {queued} messages, {transfers} transfers, closing \
-                 {is_closing}, {failures:?}, {leftovers:?}\n    {lines}"
+                 {is_closing}, {failures:?}\n    {lines}"
             );
         }
         text
@@ -460,9 +460,21 @@ impl World {
         let transport = self.start(&host, &setup).expect("the transport starts again");
         self.ledger.forget(rank);
         let state = &mut self.ranks[rank];
-        state.modex_entry = Rc::new(transport.modex_entry().clone());
+        state.modex_entry = Rc::new(transport.modex_entry.clone());
         state.transport = Some(Rc::new(transport));
         state.is_closing = false;
+    }
+
+    /// What the stall report shows to be taken and not back, and the queue pairs that have closed.
+    pub fn leftovers(&self, rank: usize) -> Vec<String> {
+        let is_stock = |it: &str| ["credits", "posted", "ring"].iter().any(|end| it.ends_with(end));
+        let is_left = |it: &&str| match it.split(' ').next().unwrap().parse::<usize>() {
+            Ok(count) => count > 0 && !is_stock(it),
+            Err(_) => it.starts_with("Closing") || *it == "Stopped",
+        };
+        let lines = self.transport(rank).describe();
+        let items = lines.iter().flat_map(|line| line.split_once(": ").unwrap().1.split(", "));
+        items.filter(is_left).map(String::from).collect()
     }
 
     /// Finishes the work, and checks that a flush makes every pool whole.
@@ -474,7 +486,7 @@ impl World {
                 self.call(rank, |transport| transport.flush());
             }
             self.settle();
-            if self.running().iter().all(|&rank| self.transport(rank).leftovers().is_empty()) {
+            if self.running().iter().all(|&rank| self.leftovers(rank).is_empty()) {
                 return;
             }
             self.run_for(Duration::from_secs(1));

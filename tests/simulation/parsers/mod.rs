@@ -110,7 +110,7 @@ fn controls_read_back_or_are_refused() {
         let control = random.pick(&[
             Control::ReadyToReceive,
             Control::Disconnect,
-            Control::Credits { receives: first as u16, ring_units: second as u32 },
+            Control::Credits(first as u16, second as u32),
             Control::RingOffer(RingOffer {
                 start: at,
                 bytes: first,
@@ -130,8 +130,7 @@ fn controls_read_back_or_are_refused() {
 fn coalesced_frames_read_back_or_are_refused() {
     let draw = |random: &mut Random| {
         let messages: Vec<_> = (0..random.within(2..=20)).map(|_| noise(random, 100)).collect();
-        let mut frame = Coalesced::new(512);
-        frame.start(7, usize::MAX);
+        let mut frame = Coalesced::new(512).start(7);
         let count = messages.iter().take_while(|message| frame.push(7, [message, &[]])).count();
         let ((tag, bytes), mut read) = (frame.finish(), Vec::new());
         let keep = |message: &[u8]| read.push(message.to_vec());

@@ -222,7 +222,8 @@ impl Measure {
                 LatencyMt => "-t 1:1",
                 _ => "",
             };
-            let (least, most, warm_up) = (bytes.start(), bytes.end(), iterations / 5 + 1);
+            // Transports set up eager RDMA after 16 messages, and that must not be timed.
+            let (least, most, warm_up) = (bytes.start(), bytes.end(), (iterations / 5).max(9));
             format!("-m {least}:{most} -i {iterations} -x {warm_up} {window} {particular}")
         } else {
             let tests = self.sizes().map(|size| format!(" {} {size} {iterations}", kind.name()));

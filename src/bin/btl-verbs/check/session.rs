@@ -10,7 +10,7 @@ use mca_btl_verbs::protocol::fault::Fault;
 use mca_btl_verbs::protocol::wire::coalesced;
 use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name, Port};
 use mca_btl_verbs::protocol::{
-    Action, Client, EndpointHandle, Event, Outcome, RmaOperation, Transport, pairing,
+    Action, Client, EndpointHandle, Event, Outcome, Report, RmaOperation, Transport, pairing,
 };
 use mca_btl_verbs::verbs::{self, Verbs, Waiter};
 
@@ -78,7 +78,7 @@ impl Session {
         let name = Name { job: 0, rank: is_listener.into() };
         let token = RandomState::new().hash_one(name);
         let transport = Transport::new(fabric, &config, name, token).map_err(explain)?;
-        let room_bytes = transport.plan().cache_limit_bytes.unwrap_or(usize::MAX);
+        let room_bytes = transport.plan.cache_limit_bytes.unwrap_or(usize::MAX);
         let part_bytes = room_bytes / registrar.devices() / (window::PARTS + 1);
         let source =
             pattern(token, 1 << part_bytes.clamp(MIN_TRANSFER_BYTES, TRANSFER_BYTES).ilog2());
@@ -99,7 +99,7 @@ impl Session {
         let (window_address, window_keys) = self.window.offer();
         let window_bytes = self.window.part_bytes;
         Introduction {
-            modex_entry: self.transport.modex_entry().encode(),
+            modex_entry: self.transport.modex_entry.encode(),
             window_address,
             window_bytes,
             window_keys,
@@ -108,7 +108,7 @@ impl Session {
 
     pub fn introduce(&mut self, theirs: Introduction) -> Result<Peer> {
         let (ours, modex_entry) = (
-            self.transport.modex_entry(),
+            &self.transport.modex_entry,
             ModexEntry::decode(&theirs.modex_entry).map_err(explain)?,
         );
         let name = Name { rank: 1 - self.name.rank, ..self.name };
@@ -141,8 +141,8 @@ impl Session {
         bytes: usize,
         meeting: &mut Meeting,
     ) -> Result<()> {
-        let message = pattern(self.transport.modex_entry().token, bytes);
-        self.transport.send(&peer.endpoint, TAG, message, None, |_| Ok(peer.modex_entry.clone()));
+        let message = pattern(self.transport.modex_entry.token, bytes);
+        self.transport.send(&peer.endpoint, TAG, message, |_| Ok(peer.modex_entry.clone()));
         // Messages of different sizes may take different queues, and overtake each other.
         let message = self.run_until(meeting, |this, _| {
             let index = this.inbox.iter().position(|message| message.len() == bytes)?;
@@ -164,7 +164,7 @@ impl Session {
             let outcome = self.run_until(meeting, |this, _| this.finished_transfer.take())?;
             ensure!(outcome == Outcome::Done, "the other host became unreachable");
         }
-        verify(&self.window.fetched()[..bytes], self.transport.modex_entry().token, bytes)
+        verify(&self.window.fetched()[..bytes], self.transport.modex_entry.token, bytes)
     }
 
     /// Serves the peer until it too has passed, then closes.
@@ -204,9 +204,9 @@ impl Session {
                 read.unwrap_or_else(|error| outcome = Err(explain(error)));
                 self.transport.release(frame);
             }
-            Event::Rma((), finished) => self.finished_transfer = Some(finished),
-            Event::Failure(failure) => outcome = Err(explain(failure.fault)),
-            Event::Sent(..) | Event::MemoryWanted => {}
+            Event::Report(Report::Rma((), finished)) => self.finished_transfer = Some(finished),
+            Event::Report(Report::Failure(failure)) => outcome = Err(explain(failure.fault)),
+            Event::Report(Report::Sent(..) | Report::MemoryWanted) => {}
         });
         outcome
     }

@@ -17,19 +17,45 @@ pub struct JobSize {
 
 impl JobSize {
     pub fn estimate(self, plan: &Plan, rails: usize) -> Estimate {
-        Estimate { job: self, rank: plan::estimate(plan, rails, self.ranks - self.per_node) }
+        Estimate { job: self, rank: Cost::of(plan, rails, self.ranks - self.per_node) }
+    }
+}
+
+/// What a process needs once it has exchanged messages and transfers with every peer.
+#[derive(Clone, Copy)]
+struct Cost {
+    queue_pairs: usize,
+    /// The most that pools, receive queues and rings can grow to.
+    pinned_bytes: usize,
+    /// A guess at what an adapter's driver pins on top, for its queues.
+    driver_bytes: usize,
+}
+
+impl Cost {
+    fn of(plan: &Plan, rails: usize, peers: usize) -> Self {
+        let queue_pairs = peers * (plan.config.queues.len() + rails);
+        // A peer's messages take one rail, and each rail that carries any has pools of its own.
+        // Under a memlock limit they share what one may have.
+        let further_rails = plan.pool_limit_bytes.map_or(rails.min(peers).max(1) - 1, |_| 0);
+        let further_bytes = further_rails * plan::rail_pool_bytes(plan, peers);
+        let cq_bytes = rails * plan.completions * plan::COMPLETION_BYTES;
+        Self {
+            queue_pairs,
+            pinned_bytes: plan::pool_bytes(plan, peers) + further_bytes,
+            driver_bytes: queue_pairs * plan::QUEUE_PAIR_BYTES + cq_bytes,
+        }
     }
 }
 
 pub struct Estimate {
     job: JobSize,
-    rank: plan::Estimate,
+    rank: Cost,
 }
 
 impl Estimate {
-    fn host(&self) -> plan::Estimate {
+    fn host(&self) -> Cost {
         let times = |count: usize| count.saturating_mul(self.job.per_node);
-        plan::Estimate {
+        Cost {
             queue_pairs: times(self.rank.queue_pairs),
             pinned_bytes: times(self.rank.pinned_bytes),
             driver_bytes: times(self.rank.driver_bytes),
@@ -38,7 +64,7 @@ impl Estimate {
 
     /// These are warnings, since in few jobs does every rank talk to every other.
     pub fn examine(&self, report: &mut Report) {
-        let bytes = |cost: plan::Estimate| cost.pinned_bytes.saturating_add(cost.driver_bytes);
+        let bytes = |cost: Cost| cost.pinned_bytes.saturating_add(cost.driver_bytes);
         if verbs::memlock_limit_bytes().is_some_and(|limit_bytes| bytes(self.rank) > limit_bytes) {
             let need = size(bytes(self.rank));
             let text =
@@ -53,7 +79,7 @@ impl Estimate {
     }
 
     pub fn json(&self) -> Value {
-        let cost = |cost: plan::Estimate| {
+        let cost = |cost: Cost| {
             json!({
                 "queue_pairs": cost.queue_pairs,
                 "pinned_bytes": cost.pinned_bytes,

@@ -1,0 +1,95 @@
+//! Polling the completion queues, and handing each completion to its endpoint.
+
+use super::*;
+
+/// The most polls that it takes to empty a completion queue that others keep filling.
+const MAX_DRAINING_POLLS: usize = 1 << 20;
+
+impl<F: Fabric, C: Client> DataPath<F, C> {
+    /// Polls each completion queue once.
+    #[inline(always)]
+    pub fn poll_cqs(&mut self) {
+        self.poll_cq(0);
+        if self.cqs.len() > 1 {
+            self.poll_further_cqs();
+        }
+    }
+
+    #[inline(never)]
+    fn poll_further_cqs(&mut self) {
+        (1..self.cqs.len()).for_each(|index| self.poll_cq(index));
+    }
+
+    #[inline(always)]
+    fn poll_cq(&mut self, index: usize) {
+        let (_, cq) = &mut self.cqs[index];
+        match cq.poll() {
+            Some(0) => {}
+            // A lone put's completion touches nothing else.
+            Some(1)
+                if let Completion { id, result: Ok(_), .. } = cq.completion(0)
+                    && let WorkId::Slot { slot, .. } = WorkId::decode(id)
+                    && !self.btl.is_closing =>
+            {
+                self.btl.complete_slot(slot);
+            }
+            Some(count) => self.complete_and_settle(index, count),
+            None => self.lose_cq(index),
+        }
+    }
+
+    #[inline(never)]
+    fn complete_and_settle(&mut self, cq: usize, count: usize) {
+        self.complete_all(cq, count);
+        self.settle();
+    }
+
+    #[cold]
+    fn lose_cq(&mut self, cq: usize) {
+        self.with_rail(self.cqs[cq].0, |rail| rail.lose(POLL_FAILED.into()));
+    }
+
+    /// Handles all the completions that a rail has now, or that every rail has.
+    pub(super) fn drain(&mut self, rail: Option<usize>) {
+        for cq in 0..self.cqs.len() {
+            let (own_rail, mut polls) = (self.cqs[cq].0, 0..MAX_DRAINING_POLLS);
+            while rail.is_none_or(|rail| rail == own_rail) && polls.next().is_some() {
+                match self.cqs[cq].1.poll() {
+                    Some(0) => break,
+                    Some(count) => self.complete_all(cq, count),
+                    None => return self.btl.rails[own_rail].lose(POLL_FAILED.into()),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn complete_all(&mut self, cq: usize, count: usize) {
+        let (btl, endpoints, &(rail, ref cq)) = (&mut self.btl, &mut self.endpoints, &self.cqs[cq]);
+        for Completion { id, queue_pair, result } in (0..count).map(|index| cq.completion(index)) {
+            match (WorkId::decode(id), result) {
+                (WorkId::Send { qp, .. } | WorkId::Slot { qp, .. }, Err(status)) => {
+                    endpoints.of(qp).fail_qp(btl, qp, status);
+                }
+                (WorkId::Send { qp, unsignaled }, _) => {
+                    endpoints.of(qp).complete_send(btl, qp, unsignaled);
+                }
+                (WorkId::Slot { qp, slot }, _) => {
+                    btl.complete_slot(slot);
+                    endpoints.of(qp).unblock(btl);
+                }
+                (WorkId::Receive { qp, index }, _) => {
+                    endpoints.of(qp).complete_receive(btl, (qp, Place::Own { index }), result);
+                }
+                (WorkId::SrqReceive { queue, index }, _) => {
+                    let place = Place::Srq { queue, index };
+                    match btl.rails[rail].complete_srq_receive(queue, queue_pair) {
+                        Some(qp) if endpoints.of(qp).complete_receive(btl, (qp, place), result) => {
+                        }
+                        _ => btl.rails[rail].repost(queue, index),
+                    }
+                }
+            }
+        }
+    }
+}

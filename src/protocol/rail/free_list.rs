@@ -1,0 +1,71 @@
+//! Registered send buffers: a free list for each size class, grown a slab at a time up to a cap.
+
+use super::*;
+
+pub const CLASSES: usize = 3;
+/// Growth is by doubling, up to this much at a time.
+const MAX_SLAB_BYTES: usize = 128 << 10;
+
+/// Each class's size of buffer, and its cap. With two buffers, one peer cannot hold them all.
+pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
+    [288, coalesced::MAX_MESSAGE_BYTES, usize::MAX].map(|message_bytes| {
+        let bytes = frame::buffer_bytes(message_bytes.min(config.max_message_bytes()));
+        (bytes, (config.send_pool_bytes / bytes).min(config.send_cqes).max(2))
+    })
+}
+
+/// A buffer that is off its free list. Posting consumes it, and the completion puts it back.
+pub struct SendBuffer<B> {
+    pub memory: B,
+    pub class: usize,
+}
+
+#[derive_where(Default)]
+pub struct FreeList<B> {
+    pub(super) buffer_bytes: usize,
+    pub(super) free: Vec<B>,
+    pub(super) allocated: usize,
+    limit: usize,
+    planned_limit: usize,
+    /// Whether a slab has been asked for.
+    is_growing: bool,
+}
+
+impl<B> FreeList<B> {
+    pub fn new((buffer_bytes, limit): (usize, usize)) -> Self {
+        Self { buffer_bytes, limit, planned_limit: limit, ..Self::default() }
+    }
+
+    /// What is free, counting the buffers that the list may still grow.
+    pub fn available_bytes(&self) -> usize {
+        (self.free.len() + self.limit - self.allocated) * self.buffer_bytes
+    }
+
+    pub fn is_low(&self) -> bool {
+        self.available_bytes() <= self.limit / 4 * self.buffer_bytes
+    }
+
+    /// Says whether the list may grow, and has not been asked to yet.
+    pub(super) fn start_growing(&mut self) -> bool {
+        self.allocated < self.limit && !mem::replace(&mut self.is_growing, true)
+    }
+
+    /// The count and size of the buffers in the next slab.
+    pub fn next_slab(&self) -> (usize, usize) {
+        let Self { buffer_bytes, allocated, limit, .. } = *self;
+        let wanted = allocated.min(MAX_SLAB_BYTES / buffer_bytes).max(4096 / buffer_bytes).max(2);
+        (wanted.min(limit - allocated), buffer_bytes)
+    }
+
+    pub fn add_slab(&mut self, buffers: Vec<B>) {
+        (self.allocated, self.is_growing) = (self.allocated + buffers.len(), false);
+        self.free.reserve(self.allocated - self.free.len());
+        self.free.extend(buffers);
+    }
+
+    /// While it may not, the list makes do with the buffers that it has.
+    pub fn let_grow(&mut self, may_grow: bool) {
+        self.limit = if may_grow { self.planned_limit } else { self.allocated };
+        self.is_growing = false;
+    }
+}

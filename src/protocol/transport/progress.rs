@@ -1,0 +1,103 @@
+//! One poll. The commonest ones, which find nothing, one record or one finished put, take the lock
+//! once and call no other function.
+
+use super::*;
+
+/// A poll that has found one event elsewhere looks at the rings once in this many.
+const POLLS_PER_RING_VISIT: u64 = 64;
+
+impl<F: Fabric, C: Client> Transport<F, C> {
+    /// Sends what was held, polls each source once, and calls `upcall` for each event, without the
+    /// lock. Says how many there were. While another thread has the lock it does nothing.
+    #[inline(always)]
+    pub fn poll(&self, mut upcall: impl FnMut(Event<F, C>)) -> usize {
+        let Some(mut data) = self.lock_for_poll() else { return 0 };
+        data.poll_cqs();
+        if data.queued_events() > 0 {
+            return self.poll_queued(data, upcall);
+        }
+        if let Some(cookie) = data.btl.slots.take_finished() {
+            if data.btl.slots.has_finished() || self.epoch().is_multiple_of(POLLS_PER_RING_VISIT) {
+                cold_path();
+                self.has_more.store(true, Relaxed);
+            }
+            drop(data);
+            upcall(Event::Report(Report::Rma(cookie, Outcome::Done)));
+            return 1 + self.poll_again(None, upcall);
+        }
+        let mut cursor = data.visit_rings();
+        let Some(frame) = data.next_record(&mut cursor) else { return 0 };
+        drop(data);
+        upcall(Event::Frame(frame));
+        if cursor.rings > 0 {
+            self.has_more.store(true, Relaxed);
+        }
+        1 + self.poll_again(Some(cursor), upcall)
+    }
+
+    /// A frame that has come alone by SEND goes up with no more ado.
+    #[inline(never)]
+    fn poll_queued(&self, mut data: Locked<F, C>, mut upcall: impl FnMut(Event<F, C>)) -> usize {
+        let is_alone = data.queued_events() == 1 && !data.btl.slots.has_finished();
+        let skips_rings = is_alone && !self.epoch().is_multiple_of(POLLS_PER_RING_VISIT);
+        let Some(frame) = skips_rings.then(|| data.next_frame()).flatten() else {
+            return self.poll_on(data, None, upcall);
+        };
+        drop(data);
+        upcall(Event::Frame(frame));
+        1 + self.poll_again(None, upcall)
+    }
+
+    #[inline(always)]
+    fn poll_again(&self, cursor: Option<Cursor>, upcall: impl FnMut(Event<F, C>)) -> usize {
+        if !self.has_more.load(Relaxed) {
+            return 0;
+        }
+        cold_path();
+        self.lock_for_poll().map_or(0, |data| self.poll_on(data, cursor, upcall))
+    }
+
+    /// The general form: what is queued now, and then the rings from `cursor` on.
+    #[inline(never)]
+    fn poll_on<'a>(
+        &'a self,
+        mut data: Locked<'a, F, C>,
+        cursor: Option<Cursor>,
+        mut upcall: impl FnMut(Event<F, C>),
+    ) -> usize {
+        let mut cursor = cursor.unwrap_or_else(|| data.visit_rings());
+        // Callbacks can queue events without end.
+        let (mut events, most_queued) = (0, data.queued_events() + MAX_SLOTS);
+        loop {
+            let mut event = (events < most_queued).then(|| data.next_queued()).flatten();
+            if event.is_none() && data.btl.frames.is_empty() {
+                event = data.next_record(&mut cursor).map(Event::Frame);
+            }
+            let Some(event) = event else { return events };
+            drop(data);
+            upcall(event);
+            events += 1;
+            let Some(again) = self.lock_for_poll() else { return events };
+            data = again;
+        }
+    }
+
+    #[inline(always)]
+    fn lock_for_poll(&self) -> Option<Locked<'_, F, C>> {
+        let mut data = self.data.try_lock()?;
+        self.epoch.store(self.epoch() + 1, Relaxed);
+        self.has_more.store(false, Relaxed);
+        data.resume_poll();
+        Some(data)
+    }
+
+    /// Gives a frame back, in any order.
+    pub fn release(&self, frame: Frame<F>) {
+        self.readers.end(frame.loan);
+    }
+
+    /// Grows with every poll.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+}
