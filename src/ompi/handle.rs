@@ -67,11 +67,9 @@ impl Public {
     ///
     /// `raw` is null, for an empty range, or points to a peer's copy, which may be unaligned.
     pub unsafe fn read(raw: *mut RawHandle) -> Self {
-        if raw.is_null() {
-            return Self { keys: Keys::default(), max_put_bytes: u64::MAX };
-        }
+        let none = Self { keys: Keys::default(), max_put_bytes: u64::MAX };
         // SAFETY: by the caller's promise.
-        unsafe { raw.cast::<Self>().read_unaligned() }
+        if raw.is_null() { none } else { unsafe { raw.cast::<Self>().read_unaligned() } }
     }
 }
 

@@ -6,8 +6,14 @@ use super::state::{OpenMpi, State};
 use super::{
     descriptor::Descriptor, explain, fault_tolerance::is_cancelled, guard, modex, report, sys,
 };
-use crate::protocol::{Event, Failure, Frame, Outcome, Report};
+use crate::protocol::{Event, Failure, Frame, Message, Outcome, Report};
 use crate::{protocol::wire::coalesced, verbs::Verbs};
+
+/// Open MPI 5 puts this header before a new communicator's messages. The callback of a rendezvous
+/// counts it as data that was delivered, and the message's end is then never sent.
+const CID_TAG: u8 = sys::MCA_BTL_TAG_PML as u8 + 10;
+const CID_BYTES: usize = 32;
+const RENDEZVOUS_TAG: u8 = sys::MCA_BTL_TAG_PML as u8 + 2;
 
 pub extern "C" fn progress() -> c_int {
     // SAFETY: no thread is in progress while another finalizes.
@@ -54,12 +60,15 @@ impl State {
         }
     }
 
-    fn report_sent(&self, descriptor: Descriptor, outcome: Outcome) {
+    fn report_sent(&self, mut descriptor: Descriptor, outcome: Outcome) {
         let ((endpoint, tag), is_ours) = (descriptor.destination, descriptor.is_ours());
         // SAFETY: the transport keeps its endpoints.
         let peer = unsafe { sys::endpoint(endpoint) }.name;
         let mut callback = descriptor.base.des_cbfunc;
         callback.take_if(|_| self.is_fault_tolerant && is_cancelled(peer, tag, outcome));
+        if tag == CID_TAG && descriptor.parts()[0].get(CID_BYTES) == Some(&RENDEZVOUS_TAG) {
+            descriptor.segments[0].seg_len -= CID_BYTES as u64;
+        }
         // The caller may free or resend its own descriptor inside the callback, so we let go first.
         let raw = descriptor.into_raw();
         // SAFETY: the function came with the descriptor, which is ours again if it was before.

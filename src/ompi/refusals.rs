@@ -34,9 +34,7 @@ pub fn is_piece_of_refused_receive(request: Request) -> bool {
     let is_piece = (request.purpose, whole.purpose) == (Purpose::Receive, Purpose::Receive)
         && (whole.address..=whole.address + asked_bytes).contains(&request.address)
         && request.bytes <= whole.bytes - asked_bytes;
-    if is_piece {
-        REFUSED.set(Some((whole, asked_bytes + request.bytes)));
-    }
+    REFUSED.set(Some((whole, asked_bytes + if is_piece { request.bytes } else { 0 })));
     is_piece
 }
 

@@ -19,10 +19,8 @@ pub unsafe extern "C" fn alloc(
 ) -> *mut RawDescriptor {
     // SAFETY: this is an entry point.
     let state = unsafe { State::get() };
-    if bytes > state.settings.module.max_send_size {
-        return ptr::null_mut();
-    }
-    guard(|| state.descriptors.lock().take(bytes, &[], flags).into_raw())
+    let take = || guard(|| state.descriptors.lock().take(bytes, &[], flags).into_raw());
+    if bytes <= state.settings.module.max_send_size { take() } else { ptr::null_mut() }
 }
 
 pub unsafe extern "C" fn free(_: *mut Module, raw: *mut RawDescriptor) -> c_int {

@@ -79,7 +79,7 @@ pub unsafe fn receiver(endpoint: *mut RawEndpoint, tag: u8) -> Option<impl Fn(&[
         {
             use mca_btl_base_receive_descriptor_t as Message;
             let it = Message { endpoint, des_segments, des_segment_count: 1, tag, cbdata };
-            receive(module(), &it, cbdata);
+            receive(module(), &it);
         }
     };
     Some(receiver)

@@ -69,9 +69,8 @@ pub fn limit_put(receives: Option<Receives>, cache: &Cache, message: &mut [u8]) 
     let limited = PutRequest::mut_from_bytes(message).ok().and_then(|request| {
         let (fragment, local) = (request.fragment as *const _, request.address as *const _);
         // SAFETY: ob1 has just written this request, in this process.
-        let room_bytes = unsafe { receives?.room_bytes(cache, fragment, local, request.bytes) }?;
-        request.handle.max_put_bytes = room_bytes as u64;
-        Some(())
+        let room_bytes = unsafe { receives?.room_bytes(cache, fragment, local, request.bytes) };
+        room_bytes.map(|bytes| request.handle.max_put_bytes = bytes as u64)
     });
     if limited.is_none() {
         report::die(

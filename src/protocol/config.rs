@@ -31,7 +31,7 @@ pub struct Config {
     pub ring_bytes: usize,
     pub coalescing: bool,
     /// Messages to one peer, with no progress call between them, that go at once.
-    pub coalescing_threshold: Option<u32>,
+    pub coalescing_threshold: u32,
     /// Do atomics on this process's memory with its CPU, even if the device has them.
     pub software_atomics: bool,
     /// The longest single put or get. Lowered to what both ports allow. At least 4096.
@@ -77,7 +77,7 @@ impl Default for Config {
             max_eager_rdma: 16,
             ring_bytes: 256 << 10,
             coalescing: true,
-            coalescing_threshold: None,
+            coalescing_threshold: 1,
             software_atomics: false,
             max_request_bytes: 1 << 30,
             send_cqes: 4096,

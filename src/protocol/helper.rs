@@ -87,9 +87,8 @@ impl<F: Fabric, C: Client> Helper<F, C> {
                 break;
             }
         }
-        let deadline =
-            self.timers.next_deadline().into_iter().chain(self.cm.timers.next_deadline()).min();
-        self.clock.due = deadline.map(|deadline| deadline + self.clock.stopped);
+        let deadlines = [self.timers.next_deadline(), self.cm.timers.next_deadline()];
+        self.clock.due = deadlines.into_iter().flatten().min().map(|it| it + self.clock.stopped);
         self.clock.due
     }
 

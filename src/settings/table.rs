@@ -258,10 +258,9 @@ parameters! {
     use_message_coalescing = "1", level 4, openib [use_message_coalescing],
     set!(settings.transport.coalescing, |text| switch(text)?);
 
-    /// Messages of a burst that go at once, before coalescing starts. auto is 1, or 0 while posts
-    /// are slow and bursts are long.
-    coalescing_threshold = "auto", level 5, openib [],
-    set!(settings.transport.coalescing_threshold, |text| Some(whole(text, 0..=u32::MAX)?));
+    /// Messages of a burst that go at once, before coalescing starts.
+    coalescing_threshold = "1", level 5, openib [],
+    set!(settings.transport.coalescing_threshold, |text| whole(text, 0..=u32::MAX)?);
 
     /// The operations offered to Open MPI, as names or as its number for them. Sending is always
     /// on. Without put and get, large messages are copied.

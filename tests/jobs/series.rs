@@ -38,6 +38,12 @@ fn sessions_can_be_opened_again(on: On) {
 }
 
 #[test]
+fn a_queued_first_fragment_on_a_new_communicator_loses_no_bytes() {
+    let cases = on_5("sessions_begin_with_a_packed_rendezvous").ranks(4).set("eager_limit=12400");
+    assert!(cases.summary(On::Adapter).total("queued_messages") >= 5);
+}
+
+#[test]
 fn a_build_for_the_other_series_is_refused_naming_both_versions() {
     assert!(!HOST_MPI.is_5_or_later(), "this needs Open MPI 4.1 on the host");
     for (running, built_for) in [(&HOST_MPI, &DEBIAN_13_MPI), (&DEBIAN_13_MPI, &HOST_MPI)] {

@@ -126,4 +126,31 @@ CASE_OF_KIND(sessions, BEFORE_INIT) {
         MPI_Session_finalize(&session);
     }
 }
+
+/* Making a communicator does not connect ranks 0 and 3. So their first message is queued, and names
+ * the communicator. Each is packed, and near the eager limit of 12400 bytes. */
+CASE_OF_KIND(sessions_begin_with_a_packed_rendezvous, BEFORE_INIT) {
+    static int cells[2 * 3200];
+    for (int count = 3068; count <= 3100; count += 8) {
+        MPI_Session session;
+        MPI_Group group;
+        MPI_Comm all;
+        MPI_Datatype evens;
+        MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+        MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
+        MPI_Comm_rank(all, &job.rank);
+        MPI_Type_vector(count, 1, 2, MPI_INT, &evens);
+        MPI_Type_commit(&evens);
+        for (int i = 0; i < count; i++) cells[2 * i] = job.rank == 0 ? count + i : 0;
+        if (job.rank == 0) MPI_Send(cells, 1, evens, 3, 0, all);
+        if (job.rank == 3) MPI_Recv(cells, 1, evens, 0, 0, all, MPI_STATUS_IGNORE);
+        for (int i = 0; i < count && job.rank == 3; i++) CHECK(cells[2 * i] == count + i);
+        MPI_Barrier(all);
+        MPI_Type_free(&evens);
+        MPI_Comm_free(&all);
+        MPI_Group_free(&group);
+        MPI_Session_finalize(&session);
+    }
+}
 #endif

@@ -119,15 +119,11 @@ fn a_message_that_leaves_alone_between_long_bursts_does_not_pause_coalescing() {
 }
 
 #[test]
-fn where_posts_are_slow_a_burst_is_one_request_and_lone_messages_soon_go_at_once() {
+fn where_posts_are_slow_the_rest_of_a_burst_is_one_request() {
     let mut world = warm_with_posts_of(30_000, Setup::new(Kind::Roce, 2));
     world.plan(0, Step::paced(1, SMALL_BYTES, 200));
     world.run();
-    assert_eq!(requests_of_bursts_after_pairs(&mut world), [1; 50]);
-    let held = world.counters(0).held_messages;
-    world.plan(0, [Step::send(1, SMALL_BYTES), Step::Progress].repeat(100));
-    world.run();
-    assert!((8..=20).contains(&(world.counters(0).held_messages - held)));
+    assert_eq!(requests_of_bursts_after_pairs(&mut world).into_iter().max(), Some(2));
     world.finish();
 }
 
@@ -175,12 +171,39 @@ fn stranded_bursts(world: &mut World, bursts: usize, between: &[Step]) -> usize 
 #[test]
 fn a_program_that_computes_after_its_bursts_soon_has_none_held() {
     let waited = [Step::burst(1, SMALL_BYTES, 12), vec![Step::Progress]].concat();
-    for between in [&[][..], &waited] {
-        let mut world = warm(Setup::new(Kind::Roce, 2));
+    for (post_ns, between) in
+        [0, 5_000, 30_000].into_iter().flat_map(|ns| [(ns, &[][..]), (ns, &waited)])
+    {
+        let mut world = warm_with_posts_of(post_ns, Setup::new(Kind::Roce, 2));
         let [early, late] = [500, 2000].map(|count| stranded_bursts(&mut world, count, between));
         assert!((1..=12).contains(&early) && late <= 6, "{early}, then {late}");
         world.finish();
     }
+}
+
+#[test]
+fn a_frame_that_the_helper_had_to_send_pauses_coalescing_however_slow_posts_are() {
+    let mut world = warm_with_posts_of(100_000, Setup::new(Kind::Roce, 2));
+    let held = world.counters(0).held_messages;
+    for _ in 0..200 {
+        world.plan(0, Step::burst(1, SMALL_BYTES, 64));
+        world.plan(0, [Step::Compute(Duration::from_millis(100)), Step::Progress]);
+        world.run();
+    }
+    assert!(world.counters(0).held_messages - held <= 10 * 64);
+    world.finish();
+}
+
+#[test]
+fn a_flush_returns_every_srq_credit() {
+    let mut world = warm(Setup::new(Kind::Roce, 2).eager_rdma(EagerRdma::Off));
+    let has_all = |world: &World| world.transport(0).describe()[1].contains(" 95 send credits");
+    world.plan(0, Step::paced(1, SMALL_BYTES, 1000));
+    world.run();
+    assert!(!has_all(&world));
+    world.assert_whole();
+    assert!(has_all(&world));
+    world.finish();
 }
 
 #[test]

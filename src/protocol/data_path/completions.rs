@@ -67,21 +67,19 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     fn complete_all(&mut self, cq: usize, count: usize) {
         let (btl, endpoints, &(rail, ref cq)) = (&mut self.btl, &mut self.endpoints, &self.cqs[cq]);
         for Completion { id, queue_pair, result } in (0..count).map(|index| cq.completion(index)) {
-            match (WorkId::decode(id), result) {
-                (WorkId::Send { qp, .. } | WorkId::Slot { qp, .. }, Err(status)) => {
+            match WorkId::decode(id) {
+                WorkId::Send { qp, .. } | WorkId::Slot { qp, .. } if let Err(status) = result => {
                     endpoints.of(qp).fail_qp(btl, qp, status);
                 }
-                (WorkId::Send { qp, unsignaled }, _) => {
-                    endpoints.of(qp).complete_send(btl, qp, unsignaled);
-                }
-                (WorkId::Slot { qp, slot }, _) => {
+                WorkId::Send { qp, unsignaled: it } => endpoints.of(qp).complete_send(btl, qp, it),
+                WorkId::Slot { qp, slot } => {
                     btl.complete_slot(slot);
                     endpoints.of(qp).unblock(btl);
                 }
-                (WorkId::Receive { qp, index }, _) => {
+                WorkId::Receive { qp, index } => {
                     endpoints.of(qp).complete_receive(btl, (qp, Place::Own { index }), result);
                 }
-                (WorkId::SrqReceive { queue, index }, _) => {
+                WorkId::SrqReceive { queue, index } => {
                     let place = Place::Srq { queue, index };
                     match btl.rails[rail].complete_srq_receive(queue, queue_pair) {
                         Some(qp) if endpoints.of(qp).complete_receive(btl, (qp, place), result) => {

@@ -43,10 +43,6 @@ impl Loans {
         Self { readers, lent: [(QpId(0), Place::Ring); _], count: 0, messages: 0 }
     }
 
-    pub fn count(&self) -> usize {
-        usize::from(self.count) + usize::from(self.readers.has(LONE_RECORD))
-    }
-
     pub fn is_empty(&self) -> bool {
         self.count == 0 && !self.readers.has(LONE_RECORD)
     }

@@ -251,8 +251,9 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         let mut lines: Vec<_> = self.endpoints.iter().flat_map(|it| it.describe(btl)).collect();
         let rails = btl.capabilities.iter().zip(&btl.rails);
         lines.extend(rails.map(|(it, rail)| format!("{}: {}", it.name, rail.describe())));
-        let (frames, slots) = (btl.coalescer.holders.len() + self.loans.count(), btl.slots.taken());
-        lines.push(format!("in all: {} stalled, {frames} frames, {slots} slots", btl.stalled));
+        let frames = btl.coalescer.holders.len() + usize::from(!self.loans.is_empty());
+        let (stalled, slots) = (btl.stalled, btl.slots.taken());
+        lines.push(format!("in all: {stalled} stalled, {frames} frames, {slots} slots"));
         lines
     }
 }

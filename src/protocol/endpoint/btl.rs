@@ -146,8 +146,8 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     }
 
     pub fn ask_for_tick(&mut self) {
-        self.wants_tick = self.is_ticking;
-        if !mem::replace(&mut self.is_ticking, true) {
+        self.wants_tick = mem::replace(&mut self.is_ticking, true);
+        if !self.wants_tick {
             self.add_task(Task::Tick);
         }
     }

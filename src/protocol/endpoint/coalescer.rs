@@ -11,8 +11,9 @@ const MIN_PAUSE_MESSAGES: u64 = 64;
 const MAX_DOUBLINGS: u32 = 8;
 /// This many good frames in a row halve the pause.
 const GOOD_RUN_FRAMES: u32 = 64;
-/// A frame may be held for this long, beyond twice what posting each message would have taken.
+/// A frame may be held for this long, beyond what making and posting each message would have taken.
 const GRACE_NS: u64 = 4000;
+const MAKING_NS: u64 = 150;
 /// A tick that finds a frame younger than this says nothing about the program.
 const INTERRUPTION_NS: u64 = 1_000_000;
 /// Starting the helper thread's timer costs the sender about this much.
@@ -47,7 +48,7 @@ pub struct Coalescer {
     good_frames: u32,
     saved_posts: usize,
     post_ns: Option<u64>,
-    are_posts_slow: bool,
+
     /// The messages held since the timer was started.
     held_messages: u64,
 }
@@ -56,11 +57,8 @@ impl Coalescer {
     /// How many messages of a burst go at once, before the rest are held.
     pub fn threshold(&self, config: &Config, messages_sent: u64) -> u64 {
         let is_paused = messages_sent < self.resumes_at_messages;
-        if !config.coalescing || is_paused || self.holders.len() >= MAX_FRAMES {
-            return u64::MAX;
-        }
-        let holds_first = self.are_posts_slow && self.saved_posts >= LONE_MESSAGE_POSTS;
-        config.coalescing_threshold.unwrap_or((!holds_first).into()).into()
+        let may_hold = config.coalescing && !is_paused && self.holders.len() < MAX_FRAMES;
+        if may_hold { config.coalescing_threshold.into() } else { u64::MAX }
     }
 
     /// Each later frame of a burst may have twice as many messages as the `earlier` one.
@@ -68,7 +66,8 @@ impl Coalescer {
         if self.holders.last() != Some(&id) {
             self.holders.push(id);
         }
-        let first = if self.are_posts_slow { MAX_MESSAGES } else { FIRST_FRAME_MESSAGES };
+        let is_slow = self.post_ns >= Some(SLOW_POST_NS);
+        let first = if is_slow { MAX_MESSAGES } else { FIRST_FRAME_MESSAGES };
         let max_messages = earlier.map_or(first, |hold| MAX_MESSAGES.min(hold.max_messages * 2));
         Hold { since_ns, max_messages, is_first: earlier.is_none() }
     }
@@ -86,7 +85,6 @@ impl Coalescer {
     /// An interrupt makes one reading long, so the estimate falls at once and rises slowly.
     pub fn note_post(&mut self, ns: u64) {
         self.post_ns = Some(self.post_ns.map_or(ns, |before| ns.min((before * 7 + ns) / 8)));
-        self.are_posts_slow = self.post_ns >= Some(SLOW_POST_NS);
     }
 
     /// Judges a hold that has ended with `messages` in its frame.
@@ -97,9 +95,10 @@ impl Coalescer {
         if self.is_in_tick && held_ns < INTERRUPTION_NS {
             return;
         }
-        let most_ns = self.post_ns.map_or(u64::MAX, |ns| GRACE_NS + 2 * ns * messages as u64);
+        let most_ns = self.post_ns.map(|ns| GRACE_NS + (MAKING_NS + ns) * messages as u64);
         let cost = if is_alone { LONE_MESSAGE_POSTS + 1 } else { 1 };
-        if held_ns > most_ns || self.saved_posts + messages < cost {
+        let has_waited = self.is_in_tick || most_ns.is_some_and(|most_ns| held_ns > most_ns);
+        if has_waited || self.saved_posts + messages < cost {
             return self.pause(messages_sent);
         }
         self.saved_posts = (self.saved_posts + messages - cost).min(MAX_SAVED_POSTS);

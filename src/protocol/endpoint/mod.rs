@@ -104,7 +104,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// One line for the endpoint and one for each queue pair, if it is in use.
     pub fn describe(&self, btl: &mut Btl<F, C>) -> Vec<String> {
-        let (rank, stream, wanted) = (self.name.rank, self.stream.describe(), self.wanted.len());
+        let (rank, wanted, bytes) = (self.name.rank, self.wanted.len(), self.stream.backlog_bytes);
+        let stream = format!("{} messages queued ({bytes} bytes)", self.stream.backlog.len());
         let rma = format!("{} puts, gets and atomics unfinished", self.unfinished_rma(btl));
         let line = format!("rank {rank}: {stream}, {rma}, {wanted} connections wanted");
         let qps = self.qps.iter().map(Qp::describe);
@@ -140,10 +141,18 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// Only with one route, and on a link whose completions prove that a write was placed.
     fn find_target(&mut self) -> Option<Target<F>> {
-        let [Route { rail, remote, .. }] = self.routes.as_ref()?.all[..] else { return None };
+        let routes = self.routes.as_ref()?;
+        let [Route { rail, remote, .. }] = routes.all[..] else { return None };
+        let has_atomics = routes.atomic.is_some() && !routes.software_atomics;
         let qp = self.qps.open(Role::Rma { rail: rail as u8 }).ok()?;
         let (handle, id, terms) = (qp.handle().clone(), qp.id(), *qp.terms());
-        (!terms.link.completes_locally()).then_some(Target { handle, id, remote, terms })
+        (!terms.link.completes_locally()).then_some(Target {
+            handle,
+            id,
+            remote,
+            terms,
+            has_atomics,
+        })
     }
 
     /// Has the endpoint run at the next chance.

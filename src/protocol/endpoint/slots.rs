@@ -1,4 +1,4 @@
-//! The short path for a put or a get that takes one request.
+//! The short path for a put, a get or an atomic that takes one request.
 //!
 //! The process has a few slots. Each has a CQE set aside on every rail, and a WQE in every RMA queue
 //! pair, so an operation that finds one free is in no other account.
@@ -16,6 +16,8 @@ pub struct Target<F: Fabric> {
     /// The place of its key in a registration handle.
     pub remote: usize,
     pub terms: Terms,
+    /// Whether the two devices do atomics between them.
+    pub has_atomics: bool,
 }
 
 pub struct Slots<K> {
@@ -45,12 +47,14 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         let Self { slots, counters, rma_bytes, .. } = self;
         let (at, bytes) = (operation.remote(to.remote), operation.action.bytes());
         let fits = slots.free != 0 && bytes.wrapping_sub(1) < to.terms.max_request_bytes as usize;
-        let (count, request, may_inline) = match operation.action {
-            Action::Put { .. } if fits => (&mut counters.puts, Operation::Write(at), true),
-            Action::Get { .. } if fits => (&mut counters.gets, Operation::Read(at), false),
-            _ => return None,
+        let memory = operation.memory.as_ref().filter(|_| fits)?;
+        let (count, request) = match operation.action {
+            Action::Put { .. } => (&mut counters.puts, Operation::Write(at)),
+            Action::Get { .. } => (&mut counters.gets, Operation::Read(at)),
+            Action::Atomic(_) if !to.has_atomics => return None,
+            Action::Atomic(atomic) => (&mut counters.device_atomics, Operation::Atomic(at, atomic)),
         };
-        let inline = may_inline && bytes <= to.terms.inline_bytes;
+        let inline = matches!(request, Operation::Write(_)) && bytes <= to.terms.inline_bytes;
         *count += 1;
         counters.work_requests += 1;
         counters.inline_requests += u64::from(inline);
@@ -58,7 +62,7 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         let slot = take_lowest(&mut slots.free);
         // A free slot has nothing to drop.
         mem::forget(mem::replace(&mut slots.slots[slot], (to.id, Some(cookie()))));
-        let memory = operation.memory.as_ref().expect("a put or a get has memory");
+
         let id = WorkId::Slot { qp: to.id, slot: slot as u32 }.encode();
         let data = Data::Memory { memory, range: 0..bytes, inline };
         Some(to.handle.post(WorkRequest { id, signaled: true, operation: request, data }))

@@ -16,8 +16,8 @@ pub(super) struct Stream<F: Fabric, C: Client> {
     /// A frame that takes no more messages, and goes before the backlog.
     released: Option<Coalesced>,
     /// Messages that wait in ordinary memory, each with its tag.
-    backlog: VecDeque<(u8, C::Message)>,
-    backlog_bytes: usize,
+    pub backlog: VecDeque<(u8, C::Message)>,
+    pub backlog_bytes: usize,
     /// How many messages the queue pairs had sent at the last ordering reads.
     ordered_messages: u64,
 }
@@ -26,10 +26,6 @@ impl<F: Fabric, C: Client> Stream<F, C> {
     /// Whether every message that was accepted is with the device.
     pub fn is_empty(&self) -> bool {
         self.hold.is_none() && self.released.is_none() && self.backlog.is_empty()
-    }
-
-    pub fn describe(&self) -> String {
-        format!("{} messages queued ({} bytes)", self.backlog.len(), self.backlog_bytes)
     }
 
     /// Moves the backlog's first messages into one frame, and says whether they could share one.
@@ -74,7 +70,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if self.health != Health::Alive || !self.stream.is_empty() || self.is_due_for_reads(btl) {
             return false;
         }
-        let is_in_burst = burst > btl.coalescer.threshold(&btl.config, u64::MAX);
+        let is_in_burst = burst > btl.config.coalescing_threshold.into();
         if is_in_burst && burst > self.threshold(btl) && self.try_hold(btl, tag, parts, earlier) {
             return true;
         }

@@ -27,10 +27,6 @@ impl Shape {
     fn offset(self, position: u64) -> usize {
         (position as u32 & self.mask) as usize
     }
-
-    fn unit_bytes(self) -> u64 {
-        (self.bytes / UNITS) as u64
-    }
 }
 
 /// The memory that a ring of `ring_bytes` takes, with its slack.
@@ -84,7 +80,7 @@ impl RingWriter {
     }
 
     pub fn credit(&mut self, units: usize) -> Result<(), WireError> {
-        let bytes = units as u64 * self.shape.unit_bytes();
+        let bytes = (units * (self.shape.bytes / UNITS)) as u64;
         if bytes > self.written - self.credited {
             return Err(WireError::Bad("ring credit"));
         }
@@ -178,7 +174,7 @@ impl<B: Buffer> RingReader<B> {
         let end = (start + self.dirty_bytes()).min(shape.bytes + shape.max_stride_bytes);
         self.buffer.zero(start..end);
         self.buffer.zero(0..wrapped_bytes);
-        let cleared = mem::replace(&mut self.cleared, self.consumed);
-        (self.cleared / shape.unit_bytes() - cleared / shape.unit_bytes()) as usize
+        let units = |position: u64| position as usize / (shape.bytes / UNITS);
+        units(self.consumed) - units(mem::replace(&mut self.cleared, self.consumed))
     }
 }

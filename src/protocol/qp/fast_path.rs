@@ -46,25 +46,26 @@ impl<F: Fabric> Default for FastPath<F> {
 }
 
 impl<F: Fabric> FastPath<F> {
-    /// Which one of its burst the last message was, counted from 1.
-    pub fn burst(&self) -> u64 {
+    fn next_in_burst(&self, epoch: u64) -> u64 {
+        if self.burst_epoch == epoch { self.burst + 1 } else { 1 }
+    }
+
+    /// Counts a message that no budget or frame has taken, and says which of its burst it is.
+    pub fn count(&mut self, epoch: u64) -> u64 {
+        (self.burst, self.burst_epoch) = (self.next_in_burst(epoch), epoch);
         if self.held.is_some() { u64::MAX } else { self.burst }
     }
 
     /// Posts a message if the budget covers it, and says whether it does.
     #[inline(always)]
     pub fn post(&mut self, epoch: u64, tag: u8, parts: Parts<'_>) -> bool {
-        self.burst = if self.burst_epoch == epoch { self.burst + 1 } else { 1 };
-        self.burst_epoch = epoch;
-        let (budget, [head, data]) = (&mut self.budget, parts.map(<[u8]>::len));
-        let bytes = head + data;
-        if budget.sends == 0 || self.burst > budget.max_burst {
+        let (burst, budget, bytes) = (self.next_in_burst(epoch), &mut self.budget, bytes_in(parts));
+        if budget.sends == 0 || burst > budget.max_burst || bytes > budget.max_bytes.into() {
             return false;
         }
+        (self.burst, self.burst_epoch) = (burst, epoch);
         let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
-        if head | data > MAX_BUDGET_BYTES || bytes > budget.max_bytes.into() {
-            return false;
-        }
+
         let (frame, sequence) = (&mut self.frame[..], budget.sequence);
         (budget.sends, budget.sequence) = (budget.sends - 1, sequence.wrapping_add(1));
         if budget.ring.as_ref().is_some_and(RingWriter::has_checksum) {
@@ -129,7 +130,7 @@ impl<F: Fabric> Qp<F> {
             served.0.lock().budget =
                 Budget { sends, max_bytes, max_burst, sequence, ring, error: None };
             // One more is for the no-op that may have to follow them.
-            *rail.free_cqes() -= self.outgoing.granted + 1;
+            rail.take_cqes(self.outgoing.granted + 1);
             self.list(rail);
         }
     }
@@ -146,7 +147,7 @@ impl<F: Fabric> Qp<F> {
         let Budget { sends: left, sequence, ring, error, .. } = mem::take(&mut it.lock().budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
         let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
-        *rail.free_cqes() += left as usize + usize::from(!starts_batch);
+        rail.give_cqes(left as usize + usize::from(!starts_batch));
         (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring);
         self.queue.add_requests(sends, ring.is_none());
         self.credits.available -= if ring.is_none() { sends } else { 0 };

@@ -170,7 +170,7 @@ impl<F: Fabric> Qp<F> {
     pub fn destroy(self) -> impl FnOnce(&mut Rail<F>) + use<F> {
         let queue = self.queue;
         move |rail| {
-            *rail.free_cqes() += queue.in_flight + usize::from(queue.unsignaled.requests > 0);
+            rail.give_cqes(queue.in_flight + usize::from(queue.unsignaled.requests > 0));
             queue.buffers.into_iter().for_each(|buffer| rail.give_buffer(buffer));
         }
     }

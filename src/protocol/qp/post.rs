@@ -69,11 +69,10 @@ impl<F: Fabric> Qp<F> {
             Err(Wait::Completion)
         } else if is_send && self.queue.srq_credits == 0 {
             Err(Wait::Credit)
-        } else if self.queue.in_flight < *rail.free_cqes() {
+        } else if self.queue.in_flight < rail.free_cqes() {
             Ok(())
         } else {
-            let has_share = *rail.free_cqes() > 0;
-            Err(self.wait(rail, CQES, has_share))
+            Err(self.wait(rail, CQES, rail.free_cqes() > 0))
         }
     }
 
@@ -118,7 +117,7 @@ impl<F: Fabric> Qp<F> {
                 is_short |= rail.free_list(*class).is_low();
                 is_long = queue.unsignaled_bytes + memory.capacity() >= SIGNAL_BYTES
                     || (range.len() >= UNCOPIED_BYTES && link.completes_locally());
-                Data::Buffer(memory, range.clone())
+                Data::Buffer(&**memory, range.clone())
             }
             Source::Scratch(range) => Data::Buffer(rail.scratch(), range.clone()),
             &Source::Memory(memory, ref range) => {
@@ -137,7 +136,7 @@ impl<F: Fabric> Qp<F> {
         rail.counters().work_requests += 1;
         rail.counters().inline_requests += u64::from(is_inline);
         // A batch holds a CQE for its no-op, and hands it to the request that ends it.
-        *rail.free_cqes() -= usize::from(unsignaled == 0) + usize::from(!signaled);
+        rail.take_cqes(usize::from(unsignaled == 0) + usize::from(!signaled));
         queue.add_requests(1, is_send);
         if let Source::Buffer(buffer, _) = source {
             queue.add_buffer(buffer);
@@ -156,7 +155,7 @@ impl<F: Fabric> Qp<F> {
     pub fn complete_send(&mut self, rail: &mut Rail<F>, unsignaled: u32) -> Purpose {
         rail.counters().send_completions += 1;
         let Batch { requests, purpose, .. } = self.queue.complete(|it| rail.give_buffer(it));
-        *rail.free_cqes() += usize::from(requests);
+        rail.give_cqes(usize::from(requests));
         // The oldest batch is done even so, but the newest would now wait for ever. cxgb4 does this.
         if u32::from(requests) != unsignaled + 1 {
             self.fail(rail, Status::Other("the driver lost a completion"));

@@ -37,6 +37,7 @@ impl<F: Fabric> Qp<F> {
 
     /// Takes a receive's completion. A frame goes to `frames`, behind the records that precede it.
     /// The buffer of a control message or of a fault is the caller's to [`release`](Self::release).
+    #[inline(always)]
     pub fn receive(
         &mut self,
         rail: &mut Rail<F>,

@@ -125,7 +125,7 @@ impl<F: Fabric> Qp<F> {
             let (operation, range) = seal(rail.inline_frame(), bytes, header, ring);
             return self.post(rail, (operation, Source::Inline(range), purpose));
         };
-        let (operation, range) = seal(&mut buffer.memory, bytes, header, ring);
+        let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
         self.post(rail, (operation, Source::Buffer(buffer, range), purpose));
     }
 }

@@ -16,14 +16,15 @@ pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
 
 /// A buffer that is off its free list. Posting consumes it, and the completion puts it back.
 pub struct SendBuffer<B> {
-    pub memory: B,
+    /// Boxed, so that it moves in a register.
+    pub memory: Box<B>,
     pub class: usize,
 }
 
 #[derive_where(Default)]
 pub struct FreeList<B> {
     pub(super) buffer_bytes: usize,
-    pub(super) free: Vec<B>,
+    pub(super) free: Vec<Box<B>>,
     pub(super) allocated: usize,
     limit: usize,
     planned_limit: usize,
@@ -60,7 +61,7 @@ impl<B> FreeList<B> {
     pub fn add_slab(&mut self, buffers: Vec<B>) {
         (self.allocated, self.is_growing) = (self.allocated + buffers.len(), false);
         self.free.reserve(self.allocated - self.free.len());
-        self.free.extend(buffers);
+        self.free.extend(buffers.into_iter().map(Box::new));
     }
 
     /// While it may not, the list makes do with the buffers that it has.

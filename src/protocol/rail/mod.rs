@@ -43,6 +43,8 @@ pub struct Rail<F: Fabric> {
     /// By index in `receive_queues`.
     srqs: [Option<Srq<F>>; MAX_QUEUES],
     by_number: FxHashMap<u32, QpId>,
+    /// The last one that was looked up.
+    last: Option<(u32, QpId)>,
     free_lists: [FreeList<F::Buffer>; CLASSES],
     /// Waiters belong to the resource, so that any peer's completion can serve them.
     waiters: [VecDeque<QpId>; CQES + 1],
@@ -115,7 +117,7 @@ impl<F: Fabric> Rail<F> {
     }
 
     pub fn remove_qp(&mut self, number: u32, id: QpId) {
-        self.by_number.remove(&number);
+        (_, self.last) = (self.by_number.remove(&number), None);
         if self.unsignaled.len() > 2 * self.by_number.len() {
             self.unsignaled.retain(|&other| other != id);
         }
@@ -137,8 +139,16 @@ impl<F: Fabric> Rail<F> {
 
 /// Resources, and those who wait for them.
 impl<F: Fabric> Rail<F> {
-    pub fn free_cqes(&mut self) -> &mut usize {
-        &mut self.free_cqes
+    pub fn free_cqes(&self) -> usize {
+        self.free_cqes
+    }
+
+    pub fn take_cqes(&mut self, count: usize) {
+        self.free_cqes -= count;
+    }
+
+    pub fn give_cqes(&mut self, count: usize) {
+        self.free_cqes += count;
     }
 
     /// How many can be taken before the rail is short of them. An unsignaled request can take two.
@@ -152,7 +162,7 @@ impl<F: Fabric> Rail<F> {
 
     /// The smallest class that holds the payload, which is no longer than the largest message.
     pub fn class_for(&self, payload_bytes: usize) -> usize {
-        let bytes = frame::buffer_bytes(payload_bytes);
+        let bytes = PAYLOAD_OFFSET + payload_bytes + HEADER_BYTES;
         self.free_lists[..CLASSES - 1].iter().filter(|list| list.buffer_bytes < bytes).count()
     }
 
@@ -213,7 +223,9 @@ impl<F: Fabric> Rail<F> {
         let buffers = &mut self.srq_mut(queue).buffers;
         buffers.complete();
         self.counters.shared_queue_lows += u64::from(buffers.posted == 0);
-        self.by_number.get(&qp_number).copied()
+        let find = || Some((qp_number, *self.by_number.get(&qp_number)?));
+        self.last = self.last.filter(|last| last.0 == qp_number).or_else(find);
+        Some(self.last?.1)
     }
 
     /// The queue is refilled in batches, and sooner when it runs low.

@@ -7,7 +7,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// Copies and sends a message unless it is too long or would have to wait, and says which.
     #[inline(always)]
     pub fn sendi(&self, to: &EndpointHandle<F>, tag: u8, parts: Parts<'_>) -> bool {
-        if let Some(fast_path) = to.fast_path.get() {
+        let is_short = parts[0].len() | parts[1].len() <= MAX_BUDGET_BYTES;
+        if is_short && let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
             if let Some(frame) = &mut fast_path.held {
                 if frame.push(tag, parts) {
@@ -28,10 +29,16 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     #[inline(never)]
     fn sendi_slowly(&self, to: &EndpointHandle<F>, tag: u8, header: &[u8], data: &[u8]) -> bool {
-        let fast_path = to.fast_path.get().filter(|_| can_coalesce([header, data]));
-        let burst = fast_path.map_or(0, |fast_path| fast_path.lock().burst());
-        let (parts, mut data) = ([header, data], self.data.lock());
-        let is_taken = bytes_in(parts) <= data.btl.config.max_message_bytes()
+        let (parts, mut burst) = ([header, data], 0);
+        if let Some(fast_path) = to.fast_path.get().filter(|_| can_coalesce(parts)) {
+            let mut fast_path = fast_path.lock();
+            if fast_path.held.as_mut().is_some_and(|frame| frame.push(tag, parts)) {
+                return true;
+            }
+            burst = fast_path.count(self.epoch());
+        }
+        let mut data = self.data.lock();
+        let is_taken = bytes_in(parts) <= self.plan.config.max_message_bytes()
             && data.with_endpoint(to.id, |endpoint, btl| endpoint.try_send(btl, tag, parts, burst));
         if !data.btl.coalescer.holders.is_empty() {
             self.has_more.store(true, Relaxed);
@@ -48,12 +55,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         message: C::Message,
         fetch: impl FnOnce(Name) -> Result<ModexEntry>,
     ) -> Option<C::Message> {
-        let parts @ [header, data] = message.parts();
-        let has_gone = match can_coalesce(parts) {
-            true => self.sendi(to, tag, parts),
-            false => self.sendi_slowly(to, tag, header, data),
-        };
-        if !has_gone {
+        if !self.sendi(to, tag, message.parts()) {
             self.queue(to, fetch, |endpoint, btl| endpoint.queue(btl, tag, message));
         } else if message.always_calls_back() {
             self.report(Report::Sent(message, Outcome::Done));

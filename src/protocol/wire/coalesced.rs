@@ -60,11 +60,8 @@ impl Coalesced {
     pub fn push(&mut self, tag: u8, parts: Parts<'_>) -> bool {
         let bytes = bytes_in(parts);
         let (start, end) = (self.filled_bytes, self.filled_bytes + stride_bytes(bytes));
-        if tag != self.tag
-            || self.messages == self.max_messages
-            || bytes > MAX_MESSAGE_BYTES
-            || end > self.max_bytes
-        {
+        let is_full = self.messages == self.max_messages || end > self.max_bytes;
+        if tag != self.tag || is_full || !can_coalesce(parts) {
             return false;
         }
         (self.filled_bytes, self.message_bytes, self.messages) =

@@ -156,6 +156,7 @@ pub enum Received {
 
 impl Received {
     /// Reads the `bytes` that were received at [`HEADER_OFFSET`].
+    #[inline(always)]
     pub fn parse(memory: &impl Bytes, room_bytes: usize, bytes: usize) -> Result<Self, WireError> {
         let payload_bytes =
             bytes.checked_sub(HEADER_BYTES).filter(|_| HEADER_OFFSET + bytes <= room_bytes);

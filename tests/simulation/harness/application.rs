@@ -7,7 +7,7 @@ use std::time::Duration;
 use device_model::Access;
 use mca_btl_verbs::protocol::fabric::Atomic;
 use mca_btl_verbs::protocol::{
-    Action, Client, EndpointHandle, Event, Frame, Outcome, Report, RmaOperation,
+    Action, Client, EndpointHandle, Event, Frame, Message, Outcome, Report, RmaOperation,
 };
 
 use mca_btl_verbs::protocol::wire::coalesced;
@@ -106,8 +106,17 @@ pub struct Job {
 
 pub struct Program;
 
+/// A header and data, as from `prepare_src`.
+pub struct Descriptor(Vec<u8>);
+
+impl Message for Descriptor {
+    fn parts(&self) -> [&[u8]; 2] {
+        self.0.split_at(self.0.len().min(MATCH_HEADER_BYTES)).into()
+    }
+}
+
 impl Client for Program {
-    type Message = Vec<u8>;
+    type Message = Descriptor;
     type Cookie = Job;
 }
 
@@ -200,9 +209,8 @@ impl World {
         if self.ranks[to].is_closing || self.is_forged(rank, to) {
             self.ledger.excuse((rank, to));
         }
-        let message = self.ledger.send((rank, to), tag, bytes);
-        let (header, data) = message.split_at(bytes.min(MATCH_HEADER_BYTES));
-        if is_eager && self.call(rank, |transport| transport.sendi(&peer, tag, [header, data])) {
+        let message = Descriptor(self.ledger.send((rank, to), tag, bytes));
+        if is_eager && self.call(rank, |transport| transport.sendi(&peer, tag, message.parts())) {
             return;
         }
         let entry = Rc::clone(&self.ranks[to].modex_entry);

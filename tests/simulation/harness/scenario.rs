@@ -179,7 +179,7 @@ fn draw_config(random: &mut Random, sizes: &[usize]) -> Config {
         max_eager_rdma: random.pick(&[0, 1, 16, 16]),
         ring_bytes: random.pick(&[4096, 4096, 16_384, 65_536]),
         coalescing: random.percent(60),
-        coalescing_threshold: random.pick(&[None, Some(0), Some(1), Some(3)]),
+        coalescing_threshold: random.pick(&[1, 0, 1, 3]),
         software_atomics: random.percent(25),
         max_request_bytes: random.pick(&[4096, 1 << 30]),
         send_cqes: random.pick(&[4, 8, 30, 4096]),
