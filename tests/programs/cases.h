@@ -74,4 +74,9 @@ void pass_along(void *outgoing, void *incoming, size_t bytes, size_t serial);
 void signal_outside_mpi(const char *event);
 void await_outside_mpi(const char *event, int signaller);
 
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+/* Returns a communicator of every rank, and sets job.rank. */
+MPI_Comm open_session(MPI_Session *session);
+#endif
+
 #endif

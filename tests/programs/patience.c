@@ -121,12 +121,7 @@ CASE_OF_KIND(both_finalize_with_sends_queued, ENDS_THE_JOB) {
 CASE_OF_KIND(receiver_computes_past_the_session, BEFORE_INIT) {
     static char incoming[LAST_BYTES];
     MPI_Session session;
-    MPI_Group group;
-    MPI_Comm all;
-    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-    MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
-    MPI_Comm_rank(all, &job.rank);
+    MPI_Comm all = open_session(&session);
     announce("started");
     MPI_Barrier(all);
     if (job.rank == 1) send_without_waiting(all);
@@ -137,7 +132,6 @@ CASE_OF_KIND(receiver_computes_past_the_session, BEFORE_INIT) {
         verify_message(incoming, LAST_BYTES, seed_of(1, i), &status);
     }
     MPI_Comm_free(&all);
-    MPI_Group_free(&group);
     MPI_Session_finalize(&session);
 }
 #endif

@@ -107,22 +107,27 @@ CASE(connecting_child) {
 }
 
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+MPI_Comm open_session(MPI_Session *session) {
+    MPI_Group group;
+    MPI_Comm all;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, session);
+    MPI_Group_from_session_pset(*session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
+    MPI_Group_free(&group);
+    MPI_Comm_rank(all, &job.rank);
+    return all;
+}
+
 /* Closing the last session closes the transport, and the next session starts it again. */
 CASE_OF_KIND(sessions, BEFORE_INIT) {
     for (int round = 0; round < job.count; round++) {
         MPI_Session session;
-        MPI_Group group;
-        MPI_Comm all;
-        MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-        MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
-        MPI_Comm_rank(all, &job.rank);
+        MPI_Comm all = open_session(&session);
         MPI_Comm_size(all, &job.size);
         for (int peer = 0; peer < job.size; peer++)
             for (int repeat = 0; peer != job.rank && repeat < 3; repeat++)
                 swap_with(peer, all, job.rank, peer);
         MPI_Comm_free(&all);
-        MPI_Group_free(&group);
         MPI_Session_finalize(&session);
     }
 }
@@ -133,13 +138,8 @@ CASE_OF_KIND(sessions_begin_with_a_packed_rendezvous, BEFORE_INIT) {
     static int cells[2 * 3200];
     for (int count = 3068; count <= 3100; count += 8) {
         MPI_Session session;
-        MPI_Group group;
-        MPI_Comm all;
         MPI_Datatype evens;
-        MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-        MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-        MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
-        MPI_Comm_rank(all, &job.rank);
+        MPI_Comm all = open_session(&session);
         MPI_Type_vector(count, 1, 2, MPI_INT, &evens);
         MPI_Type_commit(&evens);
         for (int i = 0; i < count; i++) cells[2 * i] = job.rank == 0 ? count + i : 0;
@@ -149,7 +149,6 @@ CASE_OF_KIND(sessions_begin_with_a_packed_rendezvous, BEFORE_INIT) {
         MPI_Barrier(all);
         MPI_Type_free(&evens);
         MPI_Comm_free(&all);
-        MPI_Group_free(&group);
         MPI_Session_finalize(&session);
     }
 }
