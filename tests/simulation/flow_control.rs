@@ -233,3 +233,22 @@ fn a_callback_that_waits_for_a_transfer_gets_it_however_many_messages_are_held_b
     world.run();
     world.finish();
 }
+
+#[test]
+fn a_shared_queue_keeps_few_buffers_posted_until_it_runs_low() {
+    let mut world = World::new(&Setup::new(Kind::Roce, 2).plain());
+    let posted = |world: &World| {
+        let lines = world.transport(1).describe().concat();
+        let (before, _) = lines.split_once(" posted").unwrap();
+        before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    world.connect(0, 1);
+    world.plan(0, Step::paced(1, 8000, 200));
+    world.settle();
+    assert!((16..=32).contains(&posted(&world)));
+    world.plan(1, [Step::Compute(Duration::from_millis(5))]);
+    world.plan(0, Step::burst(1, 8000, 200));
+    world.settle();
+    assert!((111..=127).contains(&posted(&world)));
+    world.finish();
+}

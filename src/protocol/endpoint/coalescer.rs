@@ -48,7 +48,6 @@ pub struct Coalescer {
     good_frames: u32,
     saved_posts: usize,
     post_ns: Option<u64>,
-
     /// The messages held since the timer was started.
     held_messages: u64,
 }

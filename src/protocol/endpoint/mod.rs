@@ -15,9 +15,8 @@ mod routes;
 mod slots;
 mod stream;
 
-use std::{
-    array, collections::VecDeque, mem, ops::Range, sync::Arc, sync::OnceLock, time::Duration,
-};
+use std::sync::{Arc, OnceLock};
+use std::{array, collections::VecDeque, mem, ops::Range, time::Duration};
 
 use derive_where::derive_where;
 use slab::Slab;
@@ -146,13 +145,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let has_atomics = routes.atomic.is_some() && !routes.software_atomics;
         let qp = self.qps.open(Role::Rma { rail: rail as u8 }).ok()?;
         let (handle, id, terms) = (qp.handle().clone(), qp.id(), *qp.terms());
-        (!terms.link.completes_locally()).then_some(Target {
-            handle,
-            id,
-            remote,
-            terms,
-            has_atomics,
-        })
+        let target = Target { handle, id, remote, terms, has_atomics };
+        (!terms.link.completes_locally()).then_some(target)
     }
 
     /// Has the endpoint run at the next chance.

@@ -33,6 +33,8 @@ struct Srq<F: Fabric> {
     handle: F::Srq,
     buffers: ReceiveBuffers<F::Buffer>,
     refill_batch: usize,
+    /// How many are kept posted. They take turns, so only a few can stay in the CPU's cache.
+    level: usize,
 }
 
 #[derive_where(Default)]
@@ -209,8 +211,10 @@ impl<F: Fabric> Rail<F> {
 
     /// Posts more buffers to a shared queue, which may be new.
     pub fn grow_srq(&mut self, queue: u8, handle: F::Srq, buffers: Vec<F::Buffer>, batch: usize) {
-        let new = Srq { handle, buffers: ReceiveBuffers::default(), refill_batch: batch };
-        self.srqs[usize::from(queue)].get_or_insert(new).buffers.extend(buffers);
+        let new = Srq { handle, buffers: <_>::default(), refill_batch: batch, level: batch };
+        let srq = self.srqs[usize::from(queue)].get_or_insert(new);
+        srq.level += buffers.len().div_ceil(8);
+        srq.buffers.extend(buffers);
         self.refill_srq(queue);
     }
 
@@ -218,11 +222,14 @@ impl<F: Fabric> Rail<F> {
         self.srqs[usize::from(queue)].as_mut().expect("a buffer has its queue")
     }
 
-    /// Notes that a receive has completed, and finds the queue pair that used it.
+    /// Finds the queue pair that has used a receive. A queue that runs low doubles its level.
     pub fn complete_srq_receive(&mut self, queue: u8, qp_number: u32) -> Option<QpId> {
-        let buffers = &mut self.srq_mut(queue).buffers;
+        let Srq { buffers, level, .. } = self.srq_mut(queue);
         buffers.complete();
-        self.counters.shared_queue_lows += u64::from(buffers.posted == 0);
+        if buffers.posted <= *level / 4 {
+            *level = buffers.all().len().min(*level * 2);
+            self.counters.shared_queue_lows += u64::from(buffers.posted == 0);
+        }
         let find = || Some((qp_number, *self.by_number.get(&qp_number)?));
         self.last = self.last.filter(|last| last.0 == qp_number).or_else(find);
         Some(self.last?.1)
@@ -230,15 +237,17 @@ impl<F: Fabric> Rail<F> {
 
     /// The queue is refilled in batches, and sooner when it runs low.
     pub fn repost(&mut self, queue: u8, index: u32) {
-        let Srq { buffers, refill_batch, .. } = self.srq_mut(queue);
-        if buffers.release(index) >= *refill_batch || buffers.posted < *refill_batch {
+        let Srq { buffers, refill_batch: batch, level, .. } = self.srq_mut(queue);
+        buffers.release(index);
+        if buffers.posted + *batch <= *level || buffers.posted < *batch {
             self.refill_srq(queue);
         }
     }
 
     fn refill_srq(&mut self, queue: u8) {
-        let Srq { handle, buffers, .. } = self.srq_mut(queue);
-        let posted = buffers.post(handle, usize::MAX, WorkId::SrqReceive { queue, index: 0 });
+        let Srq { handle, buffers, level, .. } = self.srq_mut(queue);
+        let id = WorkId::SrqReceive { queue, index: 0 };
+        let posted = buffers.post(handle, level.saturating_sub(buffers.posted), id);
         posted.unwrap_or_else(|error| self.lose(error.into()));
     }
 }

@@ -8,9 +8,7 @@
 
 use std::ops::Range;
 
-use super::{
-    Bytes, frame::CACHE_LINE_BYTES, frame::HEADER_BYTES, frame::Header, frame::PAYLOAD_OFFSET,
-};
+use super::{Bytes, frame::*};
 use crate::simd::byte_sum;
 
 const CHECKSUM_OFFSET: usize = 2;
