@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use super::modex;
 use super::report::{self, own_process};
-use crate::protocol::{DeviceError, Failure, Fault, Loss, ModexEntry, Name, Port};
+use crate::protocol::{DeviceError, Failure, Fault, Loss, ModexEntry, Name, Port, RailNews};
 use crate::{rcache::Refusal, verbs::memlock_limit_bytes};
 
 const CHECK_PEER: &str = "Check that the peer ran to its end and that the link is up. \
@@ -29,7 +29,7 @@ pub fn out_of_reach(peer: Name, fault: &Fault, ours: &[Port], theirs: Option<&[P
 }
 
 pub fn failure(failure: &Failure, ours: &ModexEntry) -> String {
-    let Failure { peer, fault, rail, remote, ever_connected, .. } = failure;
+    let Failure { peer, fault, rail, remote, recovery, ever_connected, .. } = failure;
     // The entry of a peer that only ever sent to this rank has not been read.
     let their_ports = match remote {
         Some(port) => port.to_string(),
@@ -40,8 +40,40 @@ pub fn failure(failure: &Failure, ours: &ModexEntry) -> String {
         false => ("cannot connect to", "The pair has never worked."),
     };
     let (us, our_port, them) = (who(own_process().name), ours.ports[*rail], who(*peer));
-    let remedy = fault.remedy();
-    format!("{us}, port {our_port}, {verb} {them}, port {their_ports}: {fault}. {history} {remedy}")
+    let (mut text, remedy) = (format!("{fault}. {history}"), fault.remedy());
+    if let Some((time, last)) = recovery {
+        let seconds = time.as_secs_f64();
+        text += &format!(" Reconnecting failed after {seconds:.1} s: {last}.");
+        if last.may_be_an_outage() {
+            text += " To wait out a longer outage, raise btl_verbs_recovery_timeout.";
+        }
+    }
+    format!("{us}, port {our_port}, {verb} {them}, port {their_ports}: {text} {remedy}")
+}
+
+/// Makes no call to Open MPI, so the helper may use it.
+pub fn tell(news: &[RailNews], ours: &[Port]) {
+    report::print(news.iter().map(|it| {
+        let own = own_process();
+        let text = match it {
+            RailNews::Reconnected { rail, fault, pause, new_rail } => {
+                let (port, seconds) = (ours[*rail], pause.as_secs_f64());
+                let new_port = if new_rail == rail {
+                    "the same port".into()
+                } else {
+                    format!("port {}", ours[*new_rail])
+                };
+                let cause = if *fault == Fault::Disconnected {
+                    "the peer lost the connection".into()
+                } else {
+                    fault.to_string()
+                };
+                format!("port {port}: {cause}. Reconnected after {seconds:.1} s on {new_port}.")
+            }
+            RailNews::FailedBack { rail } => format!("port {} is in use again.", ours[*rail]),
+        };
+        format!("note: rank {} on {}, {text}", own.name.rank, own.host)
+    }));
 }
 
 /// For memory that Open MPI cannot do without. It would fail or wait without saying why.

@@ -45,6 +45,10 @@ fn describe_limits(module: &mut Module, state: &State) {
     // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
     let least_bytes = state.registrations.receives.and(settings.min_rdma_pipeline_size);
     module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
+    if least_bytes.is_some() {
+        // For a truncated receive ob1 would send these bytes twice, and so finish the send too early.
+        module.btl_rndv_eager_limit = 0;
+    }
     // The transport splits transfers itself. But osc/rdma registers its local buffer a limit at a
     // time, and retries for ever, so each piece must fit in locked memory.
     let limit = plan.cache_limit_bytes.map_or(usize::MAX, |bytes| (bytes / 8).max(4096));

@@ -4,9 +4,10 @@ use std::{ffi::c_int, slice};
 
 use super::state::{OpenMpi, State};
 use super::{
-    descriptor::Descriptor, explain, fault_tolerance::is_cancelled, guard, modex, report, sys,
+    descriptor::Descriptor, explain, fault_tolerance::is_cancelled, fault_tolerance::is_dead,
+    guard, modex, report, sys,
 };
-use crate::protocol::{Event, Failure, Frame, Message, Outcome, Report};
+use crate::protocol::{EndpointId, Event, Failure, Fault, Frame, Message, Name, Outcome, Report};
 use crate::{protocol::wire::coalesced, verbs::Verbs};
 
 /// Open MPI 5 puts this header before a new communicator's messages. The callback of a rendezvous
@@ -56,6 +57,7 @@ impl State {
             Report::Sent(descriptor, outcome) => self.report_sent(descriptor, outcome),
             Report::Rma(callback, outcome) => callback.call(status_of(outcome)),
             Report::Failure(failure) => self.report_failure(&failure),
+            Report::Recovering(id, peer) => self.help_recovery(id, peer),
             Report::MemoryWanted => self.registrations.cache.evict_idle(),
         }
     }
@@ -80,12 +82,24 @@ impl State {
         }
     }
 
+    fn help_recovery(&self, id: EndpointId, peer: Name) {
+        // The runtime may wait for the modex entry of a process that has gone.
+        let fetch =
+            || if self.may_leave(id, peer) { Err(Fault::Departed) } else { modex::fetch(peer) };
+        self.transport.recover(id, self.is_fault_tolerant && is_dead(peer), fetch);
+    }
+
+    /// Whether a peer owes this process nothing, and so may leave without a word.
+    fn may_leave(&self, id: EndpointId, peer: Name) -> bool {
+        sys::runtime().is_finalizing || self.is_disconnected(id, peer)
+    }
+
     /// Whether a process is of another job, and no group or communicator here has it any more.
     /// `MPI_Comm_disconnect` tells a BTL nothing, but leaves only the references of the process list
     /// and, if it has added the process, r2.
-    fn is_disconnected(&self, Failure { id, peer, .. }: &Failure) -> bool {
+    fn is_disconnected(&self, id: EndpointId, peer: Name) -> bool {
         let (proc, references) =
-            (modex::proc_of(*peer), 1 + c_int::from(self.added.lock().contains(id)));
+            (modex::proc_of(peer), 1 + c_int::from(self.added.lock().contains(&id)));
         peer.job != report::own_process().name.job
             // SAFETY: Open MPI keeps the record.
             && (proc.is_null() || unsafe { sys::glue_proc_references(proc) } <= references)
@@ -93,8 +107,7 @@ impl State {
 
     /// Open MPI aborts the job here, unless it is fault tolerant, when the peer's work then fails.
     fn report_failure(&self, failure: &Failure) {
-        // Neither kind of peer owes this process anything, and either may leave without a word.
-        if !failure.had_work && (sys::runtime().is_finalizing || self.is_disconnected(failure)) {
+        if !failure.had_work && self.may_leave(failure.id, failure.peer) {
             return self.transport.release_endpoint(failure.id);
         }
         let text = explain::failure(failure, &self.transport.modex_entry);

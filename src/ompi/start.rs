@@ -22,6 +22,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     let own = report::own_process();
     settings.transport.memlock_bytes = memlock_limit_bytes();
     settings.transport.expected_peers = own.job_size.saturating_sub(1).max(1);
+    settings.transport.ranks_on_host = own.ranks_on_host;
     let (waiter, link_megabits) = (verbs.waiter(), verbs.link_megabits());
     let for_cache = (verbs.registrar(), verbs.waiter());
     // The standard library keys this from the system's random source.

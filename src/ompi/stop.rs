@@ -30,6 +30,7 @@ pub fn stop() {
     state.is_stopped.store(true, Release);
     helper::join();
     explain::warn_of(&transport.take_losses());
+    explain::tell(&transport.take_news(), &transport.modex_entry.ports);
     if state.settings.summary {
         print_summary(&state);
     }

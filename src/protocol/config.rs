@@ -12,6 +12,8 @@ pub const MAX_QUEUE_DEPTH: usize = 32768;
 pub const MESSAGE_BYTES_RANGE: RangeInclusive<usize> = 32..=4 << 20;
 /// The smallest and the largest eager ring. Its size is a power of two.
 pub const RING_BYTES_RANGE: RangeInclusive<usize> = 4096..=1 << 20;
+/// Half of them are for requests of this process's own, and a connection to itself takes two.
+pub const MIN_CONNECTIONS: usize = 4;
 /// 16 KiB of user data, behind any of ob1's headers.
 pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + 112;
 
@@ -32,14 +34,21 @@ pub struct Config {
     pub coalescing: bool,
     /// Messages to one peer, with no progress call between them, that go at once.
     pub coalescing_threshold: u32,
-    /// Do atomics on this process's memory with its CPU, even if the device has them.
-    pub software_atomics: bool,
+    /// Whether to do atomics on this process's memory with its CPU, even if the device has them. By
+    /// default it does while recovery is on, since a break can leave a device's atomic in doubt.
+    pub software_atomics: Option<bool>,
     /// The longest single put or get. Lowered to what both ports allow. At least 4096.
     pub max_request_bytes: u64,
     /// The CQEs of a rail that requests may take, over all peers. At least 4.
     pub send_cqes: usize,
     /// The cap on each size class of send buffers, on each rail. A class has at least two buffers.
     pub send_pool_bytes: usize,
+    /// What the replay logs of one rail may hold together.
+    pub replay_bytes: usize,
+    /// The most queue pairs to peers, if the user has chosen that. At least [`MIN_CONNECTIONS`].
+    pub max_connections: Option<usize>,
+    /// The processes that share this one's devices, with itself.
+    pub ranks_on_host: usize,
     /// The least size of a completion queue.
     pub min_completions: usize,
     /// The other processes of the job. It sizes completion queues, and pools under a memory limit.
@@ -50,6 +59,8 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long a connection may be silent before it is probed, if it ever is.
     pub probe_interval: Option<Duration>,
+    /// How long a connection that has broken is made again, if at all.
+    pub recovery_timeout: Option<Duration>,
     /// How long closing waits for a peer that does not answer.
     pub close_timeout: Duration,
 }
@@ -78,15 +89,19 @@ impl Default for Config {
             ring_bytes: 256 << 10,
             coalescing: true,
             coalescing_threshold: 1,
-            software_atomics: false,
+            software_atomics: None,
             max_request_bytes: 1 << 30,
             send_cqes: 4096,
             send_pool_bytes: 8 << 20,
+            replay_bytes: 64 << 20,
+            max_connections: None,
+            ranks_on_host: 1,
             min_completions: 0,
             expected_peers: 1,
             memlock_bytes: None,
             connect_timeout: Duration::from_secs(60),
             probe_interval: Some(Duration::from_secs(10)),
+            recovery_timeout: Some(Duration::from_secs(60)),
             close_timeout: Duration::from_secs(10),
         }
     }

@@ -28,6 +28,12 @@ pub trait Fabric: Sized {
 
     fn host(&self) -> Self::Host;
 
+    /// Whether a rail that is not lost has its link now.
+    fn is_port_active(&mut self, rail: usize) -> bool;
+
+    /// Lets go of a rail that is lost, once every handle that was made on it has been dropped.
+    fn release_rail(&mut self, rail: usize);
+
     /// Registers one slab and cuts it into `count` zeroed buffers of `bytes` each. `bytes` is a
     /// multiple of 64, and so is every buffer's address.
     fn allocate(
@@ -84,6 +90,9 @@ pub trait Fabric: Sized {
     /// The same for a peer that may not answer. On iWARP it resets the connection, since after an
     /// orderly close cxgb4 waits for the peer's TCP before it destroys the queue pair.
     fn abort(&mut self, connection: &mut Self::Connection, notice: &PrivateData);
+
+    /// While they are muted, the service queues raise at most one more event each.
+    fn mute_service(&mut self, is_muted: bool);
 
     /// The next connection or device event, if one is waiting.
     fn next_event(&mut self) -> Option<AsyncEvent<Self>>;
@@ -162,10 +171,14 @@ pub struct Capabilities {
     pub max_queue_depth: usize,
     /// The deepest shared receive queue, or 0 if the device has none.
     pub max_shared_depth: usize,
+    /// The queue pairs that the device has for all the processes of the host.
+    pub max_queue_pairs: usize,
     /// The largest completion queue.
     pub max_completions: usize,
     /// Reads and atomics in flight on one queue pair, in either direction. At least 1.
     pub read_depth: u8,
+    /// Whether a send or a write can complete before an earlier read.
+    pub overtakes_reads: bool,
     /// The longest single request.
     pub max_request_bytes: u64,
     /// Whether the device can serve and request 64-bit fetch-add and compare-swap.
@@ -267,6 +280,8 @@ pub enum AsyncEvent<F: Fabric> {
     LastWqeReached { context: u64 },
     /// A service queue has completions. The next one to arrive raises this again.
     Service { rail: usize },
-    /// The rail will never work again. A port that is merely down is left to the retry timers.
+    /// The port may have gone down or come up.
+    PortChanged { rail: usize },
+    /// The rail will never work again.
     RailLost { rail: usize, fault: Fault },
 }

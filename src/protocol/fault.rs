@@ -1,6 +1,6 @@
 //! Everything that can go wrong, each with the words that a user reads.
 
-use std::io;
+use std::{io, time::Duration};
 use thiserror::Error;
 
 use super::{EndpointId, Name, Port, wire::WireError};
@@ -38,6 +38,9 @@ pub enum Status {
     ReceiverNotReady,
     #[error("the peer refused access to its memory")]
     RemoteAccess,
+    /// The request was wrong, and would fail again. In the device's words.
+    #[error("a work request failed: {0}")]
+    Invalid(&'static str),
     /// Any other status, in the device's words.
     #[error("a work request failed: {0}")]
     Other(&'static str),
@@ -60,6 +63,18 @@ pub enum Fault {
     DeviceLost(&'static str),
     #[error("the peer closed the connection without finalizing")]
     Disconnected,
+    #[error("the port went down")]
+    PortDown,
+    #[error("the peer's host has no such process")]
+    NotListening,
+    #[error("the peer has given this rank up")]
+    GivenUp,
+    #[error("the peer has started again without finalizing")]
+    Restarted,
+    #[error(
+        "the connection broke under an atomic, which the peer's device may or may not have done"
+    )]
+    AtomicInDoubt,
     #[error("the peer has finalized")]
     Departed,
     #[error("the connection request was not answered")]
@@ -68,6 +83,8 @@ pub enum Fault {
     Silent,
     #[error("the peer has no room for another connection")]
     PeerFull,
+    #[error("the peer is closing another connection to make room")]
+    PeerEvicting,
     #[error("the peer's completion queue or locked memory cannot take another connection")]
     PeerAtLimit,
     #[error("the completion queue of {entries} entries has no room for another connection")]
@@ -92,7 +109,23 @@ pub const RAISE_MEMLOCK: &str =
     "Raise the limit with `ulimit -l unlimited`, in the shell or service that starts the ranks.";
 
 impl Fault {
-    /// Whether trying to connect again would be a waste of time.
+    /// Whether another queue pair may do what one with this fault could not.
+    pub(super) fn is_recoverable(&self) -> bool {
+        match self {
+            Self::Completion(status) => {
+                matches!(status, Status::Flushed | Status::RetriesExceeded | Status::Other(_))
+            }
+            Self::Device(_) | Self::Event { .. } | Self::DeviceLost(_) | Self::PortDown => true,
+            fault => matches!(fault, Self::Disconnected | Self::Silent | Self::Unanswered),
+        }
+    }
+
+    /// Whether it is what the peer's closing of a queue pair looks like.
+    pub(super) fn is_disconnection(&self) -> bool {
+        matches!(self, Self::Disconnected | Self::Completion(Status::Flushed))
+    }
+
+    /// Whether trying to connect by the same route again would be a waste of time.
     pub(super) fn is_lasting(&self) -> bool {
         let is_at_limit = matches!(self, Self::CompletionsFull { .. } | Self::Memlock { .. });
         is_at_limit || matches!(self, Self::PeerAtLimit | Self::DeviceLost(_) | Self::NoRoute)
@@ -100,11 +133,11 @@ impl Fault {
 
     /// Whether a failed attempt to connect may be a link's fault. A link that is down shows as
     /// almost any error, so this names the others: a rejection, and a want of resources.
-    pub(super) fn may_be_an_outage(&self) -> bool {
+    pub fn may_be_an_outage(&self) -> bool {
         match self {
             Self::Device(error) => !matches!(error.errno, libc::ECONNREFUSED | libc::ENOMEM),
             Self::Event { event, .. } => *event != "RDMA_CM_EVENT_REJECTED",
-            Self::Completion(_) | Self::Unanswered => true,
+            Self::Completion(_) | Self::Unanswered | Self::PortDown => true,
             _ => false,
         }
     }
@@ -124,7 +157,7 @@ impl Fault {
         match self {
             Self::Device(error) if error.is_of_the_network() => Self::Unanswered.remedy(),
             Self::Memlock { .. } => RAISE_MEMLOCK,
-            Self::Device(_) | Self::PeerFull => {
+            Self::Device(_) | Self::PeerFull | Self::PeerEvicting => {
                 "On both hosts, check `ulimit -l` with `btl-verbs doctor`, and the device's limits \
                  with `ibv_devinfo -v`."
             }
@@ -142,7 +175,7 @@ impl Fault {
                 "Check that the peer is still running and that the link is up. If small messages \
                  pass and large ones fail, a switch has a smaller MTU: set btl_verbs_mtu."
             }
-            Self::Event { .. } | Self::Unanswered | Self::NoRoute => {
+            Self::Event { .. } | Self::Unanswered | Self::NotListening | Self::NoRoute => {
                 "Check that the peer is still running, then test the path with `btl-verbs check`. \
                  btl_verbs_if_include and btl_verbs_ipaddr_include choose the ports. If the peer \
                  was only stopped, raise btl_verbs_connect_timeout."
@@ -150,9 +183,14 @@ impl Fault {
             Self::NoModexEntry => "Run `btl-verbs doctor` on the peer's host.",
             Self::Architecture => "Use another transport between such hosts.",
             Self::DeviceLost(_) => "Check this host's adapter and its kernel log.",
-            Self::Disconnected | Self::Departed => "Look for an earlier error from the peer.",
+            Self::PortDown => "Check this host's cable, and its port on the switch.",
+            Self::Disconnected | Self::GivenUp | Self::Restarted | Self::Departed => {
+                "Look for an earlier error from the peer."
+            }
             Self::Wire(_) => "Install the same build of btl-verbs on every host.",
-            Self::NoAtomicRoute => "Set btl_verbs_software_atomics=1 on every rank.",
+            Self::NoAtomicRoute | Self::AtomicInDoubt => {
+                "Set btl_verbs_software_atomics=1 on every rank."
+            }
             Self::QueuesDiffer { .. } => {
                 "Give every rank the same btl_verbs_receive_queues, btl_verbs_eager_limit and \
                  btl_verbs_max_send_size."
@@ -171,6 +209,8 @@ pub struct Failure {
     pub rail: usize,
     /// The peer's port, if its modex entry has been read.
     pub remote: Option<Port>,
+    /// For how long the connection was being made again, and how the last attempt ended.
+    pub recovery: Option<(Duration, Fault)>,
     /// Whether a connection to the peer was ever made.
     pub ever_connected: bool,
     /// Whether a message for the peer was unsent, or a put, get or atomic unfinished. Frames that the
@@ -185,4 +225,19 @@ pub struct Failure {
 pub struct Loss {
     pub peer: Name,
     pub fault: Fault,
+}
+
+/// What the user is told of a rail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RailNews {
+    /// A connection on `rail` broke, and had a successor on `new_rail` after a `pause`.
+    Reconnected {
+        rail: usize,
+        fault: Fault,
+        pause: Duration,
+        new_rail: usize,
+    },
+    FailedBack {
+        rail: usize,
+    },
 }

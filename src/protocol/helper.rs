@@ -67,7 +67,8 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         Ok(Self { data, cm, clock, timers, keepalive_interval, has_events })
     }
 
-    pub fn serve(&mut self, now: Duration, may_have_events: bool) -> Option<Duration> {
+    pub fn serve(&mut self, now: Duration, may_have_events: bool, polls: u64) -> Option<Duration> {
+        self.cm.polls = polls;
         let now = self.clock.read(now, self.cm.timeout());
         (self.timers.now, self.cm.timers.now) = (now, now);
         if let (Some(interval), None) = (self.keepalive_interval, self.timers.next_deadline()) {
@@ -102,6 +103,8 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         match task {
             Task::Review(endpoint) => self.cm.review(endpoint),
             Task::OfferRing(id) => self.cm.offer_ring(id),
+            Task::GrowReceives(id) => self.cm.grow_receives(id),
+            Task::PollServiceCqs => self.data.lock().poll_service_cqs(),
             Task::RailLost(rail, fault) => self.cm.lose_rail(rail, &fault),
             Task::Tick => self.timers.after(TICK, Timer::Tick),
             Task::Grow(rail, class) => {

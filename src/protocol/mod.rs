@@ -35,5 +35,5 @@ mod transport;
 pub use self::{config::*, counters::*, fabric::*, fault::*, ids::*, wire::modex::*};
 pub use data_path::{Event, Frame};
 pub use endpoint::{Action, Client, EndpointHandle, Message, Outcome, Report, RmaOperation};
-pub use qp::eager_rdma;
+pub use qp::{Count, eager_rdma};
 pub use transport::Transport;

@@ -64,10 +64,25 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.data.lock().with_endpoint(id, |endpoint, btl| endpoint.fail(btl, error.into(), 0));
     }
 
+    /// Answers a report that a peer is being recovered. `fetch` reads its modex entry, if this process
+    /// has only ever received from it.
+    pub fn recover(
+        &self,
+        id: EndpointId,
+        is_dead: bool,
+        fetch: impl FnOnce() -> Result<ModexEntry>,
+    ) {
+        let needs_entry = !self.data.lock().endpoint(id).is_resolved() && !is_dead;
+        let entry = needs_entry.then(fetch);
+        self.data
+            .lock()
+            .with_endpoint(id, |endpoint, btl| endpoint.hear_of_peer(btl, entry, is_dead));
+    }
+
     /// Does the helper thread's work, and says when to call again at the latest. Call it once at the
     /// start, and whenever the fabric wakes the helper or has an event. `now` never goes back.
     pub fn serve(&self, now: Duration, may_have_events: bool) -> Option<Duration> {
-        self.helper.lock().serve(now, may_have_events)
+        self.helper.lock().serve(now, may_have_events, self.epoch())
     }
 
     /// Asks for a completion for every request in flight, after which every pool is whole again.
@@ -91,6 +106,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// What the user must be told of. The helper is woken for each.
     pub fn take_losses(&self) -> Vec<Loss> {
         mem::take(&mut self.data.lock().btl.losses)
+    }
+
+    /// The same.
+    pub fn take_news(&self) -> Vec<RailNews> {
+        mem::take(&mut self.data.lock().btl.news.untold)
     }
 
     pub fn counters(&self) -> Counters {

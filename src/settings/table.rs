@@ -4,7 +4,9 @@ use super::names::{OPENIB_PREFIX, PREFIX};
 use super::sizes::{MIN_SEND_SIZE, Sizes};
 use super::value::{self, Expected, bytes, interval, switch, timeout, tristate, unless, whole};
 use super::{Settings, parse_receive_queues};
-use crate::protocol::config::{EagerRdma, MESSAGE_BYTES_RANGE, QueueSpec, RING_BYTES_RANGE};
+use crate::protocol::config::{
+    EagerRdma, MESSAGE_BYTES_RANGE, MIN_CONNECTIONS, QueueSpec, RING_BYTES_RANGE,
+};
 use crate::protocol::wire::modex::Method;
 use crate::verbs::{ATOMICS_QUIRK, Filter, INLINE_QUIRK, QUIRKS};
 
@@ -193,6 +195,11 @@ parameters! {
     probe_interval = "10", level 3, openib [],
     set!(settings.transport.probe_interval, |text| interval(text)?);
 
+    /// Seconds for which a connection that has broken is made again, on any port, before the peer is
+    /// taken for lost. 0 turns recovery off.
+    recovery_timeout = "60", level 3, openib [],
+    set!(settings.transport.recovery_timeout, |text| interval(text)?);
+
     /// Seconds for which finalize waits for a peer that does not answer. A live peer is waited for
     /// until it has taken its messages.
     close_timeout = "10", level 6, openib [],
@@ -223,6 +230,17 @@ parameters! {
     /// The most registered memory that one size of send buffer may take on each port.
     send_pool_size = "8m", level 5, openib [],
     set!(settings.transport.send_pool_bytes, |text| bytes(text, 4096..=MAX_SIZE)?);
+
+    /// The most memory that may hold messages until their receivers have taken them, so that they can
+    /// be sent again. On each port. A connection may always have one.
+    replay_size = "64m", level 5, openib [],
+    set!(settings.transport.replay_bytes, |text| bytes(text, 0..=MAX_SIZE)?);
+
+    /// The most queue pairs that a rank has to its peers, from 4. Past that the least recently used are
+    /// closed, and made again when needed. By default it follows from the device's max_qp, the ranks on
+    /// the host and the locked-memory limit.
+    max_connections = "auto", level 3, openib [],
+    set!(settings.transport.max_connections, |text| Some(whole(text, MIN_CONNECTIONS..=1 << 24)?));
 
     /// The least number of entries in a completion queue. 0 sizes it from the job.
     cq_size = "0", level 6, openib [cq_size, ib_cq_size],
@@ -268,7 +286,8 @@ parameters! {
     set_flags;
 
     /// 1 does atomics on this process's memory with its CPU, and 0 with its device if that has
-    /// them. By default the device does them, unless its driver has a quirk.
+    /// them. By default the CPU does, since a broken connection can leave a device's atomic in doubt. With
+    /// recovery_timeout 0 the device does, unless its driver has a quirk.
     software_atomics = "auto", level 5, openib [],
     set_software_atomics;
 
@@ -283,7 +302,7 @@ parameters! {
     set_max_hw_msg_size;
 
     /// The least message that Open MPI pipelines by puts, when mpi_leave_pinned is 0 or its
-    /// buffer is not registered. By default none is.
+    /// buffer is not registered. By default none is. Setting it makes rndv_eager_limit 0.
     min_rdma_pipeline_size = "auto", level 6, openib [min_rdma_pipeline_size],
     set!(settings.module.min_rdma_pipeline_size, |text| Some(whole(text, 0..=usize::MAX)?));
 
@@ -364,7 +383,7 @@ fn set_max_inline_data(draft: &mut Draft, text: &str) -> Result<(), Expected> {
 
 fn set_software_atomics(draft: &mut Draft, text: &str) -> Result<(), Expected> {
     let in_software = switch(text)?;
-    draft.settings.transport.software_atomics = in_software;
+    draft.settings.transport.software_atomics = Some(in_software);
     draft.settings.ports.lifted_quirks.extend((!in_software).then_some(ATOMICS_QUIRK));
     Ok(())
 }

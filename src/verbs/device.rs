@@ -1,11 +1,13 @@
 //! The host's RDMA devices, each opened with one protection domain.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
 use std::mem::{self, MaybeUninit};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_sys::*;
 
@@ -80,6 +82,7 @@ impl Listed<'_> {
         check("ibv_query_device", unsafe { ibv_query_device(raw, limits.as_mut_ptr()) })?;
         Ok(Arc::new(Device {
             name: self.name(),
+            file_name: text(&self.0.dev_name),
             sysfs: text(&self.0.ibdev_path).into(),
             iwarp: self.0.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
             // SAFETY: the structure holds only numbers.
@@ -87,6 +90,8 @@ impl Listed<'_> {
             // SAFETY: the context is open.
             domain: created("ibv_alloc_pd", unsafe { ibv_alloc_pd(raw) })?,
             context,
+            is_lost: false.into(),
+            is_closed: false.into(),
         }))
     }
 }
@@ -106,11 +111,15 @@ fn text(field: &[c_char]) -> String {
 
 pub struct Device {
     pub name: String,
+    /// Such as `uverbs0`.
+    pub file_name: String,
     pub sysfs: PathBuf,
     pub iwarp: bool,
     pub limits: ibv_device_attr,
     domain: *mut ibv_pd,
     context: Context,
+    is_lost: AtomicBool,
+    is_closed: AtomicBool,
 }
 
 // SAFETY: libibverbs is thread safe, and these pointers never change.
@@ -125,6 +134,35 @@ impl Device {
 
     pub fn domain(&self) -> *mut ibv_pd {
         self.domain
+    }
+
+    pub fn note_loss(&self) {
+        self.is_lost.store(true, Relaxed);
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(Relaxed)
+    }
+
+    /// Lets the kernel free all that the process has on a device that is lost, and has no queue left.
+    ///
+    /// Open MPI still holds registrations, and librdmacm its context. So the context stays, and its
+    /// descriptors are pointed at a file that refuses every command.
+    pub fn close(&self) {
+        let Ok(nothing) = File::open("/dev/null") else { return };
+        self.is_closed.store(true, Relaxed);
+        // SAFETY: the context is open, and its descriptors stay open, so no other file gets their numbers.
+        unsafe {
+            for fd in [(*self.context()).async_fd, (*self.context()).cmd_fd] {
+                libc::dup3(nothing.as_raw_fd(), fd, libc::O_CLOEXEC);
+            }
+        }
+    }
+
+    /// Whether a registration failed because the device has gone, so that no queue pair can want it.
+    pub fn has_gone(&self, error: DeviceError) -> bool {
+        let is_refused = self.is_lost() && matches!(error.errno, libc::EIO | libc::ENODEV);
+        is_refused || self.is_closed.load(Relaxed)
     }
 
     pub fn has_atomics(&self) -> bool {

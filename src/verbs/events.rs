@@ -1,7 +1,9 @@
 //! Turns readable descriptors into the transport's events. Each is acknowledged as soon as it is read.
 
+use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::Arc;
 
 use rdma_sys::ibv_event_type::*;
 use rdma_sys::{ibv_ack_async_event, ibv_cq, ibv_event_type_str, ibv_get_async_event, ibv_srq};
@@ -9,6 +11,7 @@ use rdma_sys::{ibv_ack_async_event, ibv_cq, ibv_event_type_str, ibv_get_async_ev
 use super::device::Device;
 use super::fabric::{Origin, ReplyTo, Verbs};
 use super::queue_pair::OwnedQp;
+use super::removals::Removals;
 use super::sys::{RawAsyncEvent, literal};
 use super::waiter::Ready;
 use crate::protocol::fabric::{AsyncEvent, CqKind};
@@ -18,10 +21,11 @@ use crate::protocol::fault::{DeviceError, Fault};
 /// left keeps the waiter awake.
 const MAX_ROUNDS: usize = 256;
 
-/// A descriptor that the waiter watches. Each but rdma_cm's comes with a rail.
+/// A descriptor that the waiter watches. All but the first two come with a rail.
 #[derive(Clone, Copy)]
 pub enum Source {
     Rdmacm,
+    Removals,
     /// The rail's device, which its other rails share.
     Device(usize),
     Datagrams(usize),
@@ -35,14 +39,20 @@ impl Source {
             Self::Device(rail) => (1, rail),
             Self::Datagrams(rail) => (2, rail),
             Self::Service(rail) => (3, rail),
+            Self::Removals => (4, 0),
         };
-        (rail as u64) << 2 | kind
+        (rail as u64) << 3 | kind
     }
 
     fn from_token(token: u64) -> Self {
-        let rail = (token >> 2) as usize;
-        [Self::Rdmacm, Self::Device(rail), Self::Datagrams(rail), Self::Service(rail)]
-            [token as usize & 3]
+        let rail = (token >> 3) as usize;
+        [
+            Self::Rdmacm,
+            Self::Device(rail),
+            Self::Datagrams(rail),
+            Self::Service(rail),
+            Self::Removals,
+        ][token as usize & 7]
     }
 }
 
@@ -50,6 +60,8 @@ impl Source {
 enum Notice {
     Event(AsyncEvent<Verbs>),
     DeviceLost(&'static str),
+    /// Its state or its addresses have changed. With the device's number for it.
+    Port(u8),
 }
 
 impl Verbs {
@@ -70,7 +82,22 @@ impl Verbs {
         let (rail, outcome) = match source {
             Source::Rdmacm => {
                 let event = self.rdmacm.as_mut().and_then(|manager| manager.serve());
-                return event.into_iter().for_each(|event| self.raise(event));
+                return match event {
+                    Some(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost(cause) }) => {
+                        self.lose_device(rail, cause)
+                    }
+                    event => event.into_iter().for_each(|event| self.raise(event)),
+                };
+            }
+            Source::Removals => {
+                let Some(name) = self.removals.as_ref().and_then(Removals::next) else { return };
+                let rail = self
+                    .rails
+                    .iter()
+                    .position(|it| it.device.file_name == name && !it.device.is_lost());
+                return rail
+                    .into_iter()
+                    .for_each(|rail| self.lose_device(rail, "it is being removed"));
             }
             Source::Device(rail) | Source::Datagrams(rail) | Source::Service(rail)
                 if ready.closed =>
@@ -82,6 +109,7 @@ impl Verbs {
                 return match next_notice(&self.rails[rail].device) {
                     Some(Notice::Event(event)) => self.raise(event),
                     Some(Notice::DeviceLost(cause)) => self.lose_device(rail, cause),
+                    Some(Notice::Port(number)) => self.note_port_change(rail, number),
                     None => {}
                 };
             }
@@ -103,9 +131,24 @@ impl Verbs {
     }
 
     fn serve_service(&mut self, rail: usize) -> Result<(), DeviceError> {
-        self.cq(rail, CqKind::Service).rearm()?;
+        let cq = self.cq(rail, CqKind::Service);
+        cq.take_event();
+        if !self.is_service_muted {
+            cq.arm()?;
+        }
         self.raise(AsyncEvent::Service { rail });
         Ok(())
+    }
+
+    pub(super) fn set_service_muted(&mut self, is_muted: bool) {
+        self.is_service_muted = is_muted;
+        for rail in (0..self.rails.len()).filter(|_| !is_muted) {
+            if let Some(Err(error)) =
+                self.cqs[rail][CqKind::Service as usize].as_ref().map(|cq| cq.arm())
+            {
+                self.raise(AsyncEvent::RailLost { rail, fault: error.into() });
+            }
+        }
     }
 
     /// Queues an event. A rail is lost once, however many sources say so.
@@ -118,7 +161,45 @@ impl Verbs {
         self.events.push_back(event);
     }
 
+    fn note_port_change(&mut self, on_rail: usize, number: u8) {
+        let place = (self.rails[on_rail].port.device, number);
+        for rail in self.rails.iter().filter(|it| (it.port.device, it.port.number) == place) {
+            rail.find_gid_again();
+            if !rail.is_active() {
+                self.fallbacks[rail.index].note_port_down();
+            }
+            self.events.push_back(AsyncEvent::PortChanged { rail: rail.index });
+        }
+    }
+
+    /// The kernel removes a device only once no process has it open.
+    pub(super) fn release(&mut self, rail: usize) {
+        // A queue that cannot be destroyed any more keeps its descriptor.
+        self.unwatch(Source::Service(rail));
+        self.unwatch(Source::Datagrams(rail));
+        (self.cqs[rail], self.udcm[rail], self.released[rail]) = (Default::default(), None, true);
+        self.rdmacm.iter_mut().for_each(|manager| manager.forget(rail));
+        self.events.retain(
+            |it| !matches!(it, AsyncEvent::Handshake { rail: other, .. } if *other == rail),
+        );
+        while self.parked.len() > 0 {
+            self.parked.release_oldest();
+        }
+        self.close_if_gone(rail);
+    }
+
+    fn close_if_gone(&self, rail: usize) {
+        let device = &self.rails[rail].device;
+        let mut rails = self.rails.iter().filter(|it| Arc::ptr_eq(&it.device, device));
+        if device.is_lost() && rails.all(|it| self.released[it.index]) {
+            self.unwatch(Source::Device(rail));
+            device.close();
+        }
+    }
+
     fn lose_device(&mut self, on_rail: usize, cause: &'static str) {
+        self.rails[on_rail].device.note_loss();
+        self.close_if_gone(on_rail);
         for rail in 0..self.rails.len() {
             if self.rails[rail].port.device == self.rails[on_rail].port.device {
                 self.raise(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost(cause) });
@@ -128,10 +209,12 @@ impl Verbs {
 
     fn unwatch(&self, source: Source) {
         let fd: Option<RawFd> = match source {
-            Source::Rdmacm => self.rdmacm.as_ref().map(|manager| manager.event_fd()),
+            Source::Rdmacm | Source::Removals => None,
             Source::Device(rail) => Some(self.rails[rail].device.event_fd()),
             Source::Datagrams(rail) => self.udcm[rail].as_ref().map(|own| own.event_fd()),
-            Source::Service(rail) => self.cq(rail, CqKind::Service).channel_fd(),
+            Source::Service(rail) => {
+                self.cqs[rail][CqKind::Service as usize].as_ref().and_then(|cq| cq.channel_fd())
+            }
         };
         fd.into_iter().for_each(|fd| self.waiter.unwatch(fd));
     }
@@ -150,8 +233,7 @@ fn next_notice(device: &Device) -> Option<Notice> {
     }
 }
 
-/// Events about ports mean nothing here: a link that stays down exhausts the retry timers. Nor
-/// do those about the queues of another library that uses librdmacm's context.
+/// Events about the queues of another library that uses librdmacm's context mean nothing here.
 ///
 /// # Safety
 ///
@@ -159,6 +241,9 @@ fn next_notice(device: &Device) -> Option<Notice> {
 unsafe fn interpret(device: &Device, event: &RawAsyncEvent) -> Option<Notice> {
     let known = [
         IBV_EVENT_DEVICE_FATAL,
+        IBV_EVENT_PORT_ERR,
+        IBV_EVENT_PORT_ACTIVE,
+        IBV_EVENT_GID_CHANGE,
         IBV_EVENT_CQ_ERR,
         IBV_EVENT_SRQ_ERR,
         IBV_EVENT_QP_LAST_WQE_REACHED,
@@ -179,6 +264,9 @@ unsafe fn interpret(device: &Device, event: &RawAsyncEvent) -> Option<Notice> {
         let context = || OwnedQp::context(device, event.element.cast());
         Some(Notice::Event(match kind {
             IBV_EVENT_DEVICE_FATAL => return Some(Notice::DeviceLost(name)),
+            IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE | IBV_EVENT_GID_CHANGE => {
+                return Some(Notice::Port((&raw const event.element).cast::<c_int>().read() as u8));
+            }
             IBV_EVENT_CQ_ERR => lost((*event.element.cast::<ibv_cq>()).cq_context)?,
             IBV_EVENT_SRQ_ERR => lost((*event.element.cast::<ibv_srq>()).srq_context)?,
             IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastWqeReached { context: context()? },

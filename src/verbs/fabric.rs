@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rdma_sys::ibv_qp_type;
 
 use super::events::Source;
+use super::fallback::{Fallback, Gid};
 use super::memory::{Buffer, Memory};
 use super::parking::Parked;
 use super::post::QueuePair;
@@ -13,6 +14,7 @@ use super::queue_pair::{OwnedQp, Parts, Tuning};
 use super::queues::{CompletionQueue, Cq, Srq};
 use super::rail::Rail;
 use super::registrar::{Registrar, Rights};
+use super::removals::Removals;
 use super::waiter::Waiter;
 use super::{rdmacm, udcm};
 use crate::protocol::fabric::{
@@ -28,11 +30,15 @@ pub struct Verbs {
     pub(super) cqs: [[Option<Arc<CompletionQueue>>; 2]; MAX_RAILS],
     pub(super) events: VecDeque<AsyncEvent<Self>>,
     pub(super) rdmacm: Option<rdmacm::Manager>,
+    pub(super) removals: Option<Removals>,
     pub(super) parked: Parked,
     pub(super) udcm: [Option<udcm::Manager>; MAX_RAILS],
+    pub(super) fallbacks: [Fallback; MAX_RAILS],
     pub(super) rails: Vec<Arc<Rail>>,
     pub(super) capabilities: Vec<Capabilities>,
     pub(super) lost: [bool; MAX_RAILS],
+    pub(super) is_service_muted: bool,
+    pub(super) released: [bool; MAX_RAILS],
     pub(super) link_megabits: u32,
     pub(super) registrar: Registrar,
     pub(super) waiter: Waiter,
@@ -43,6 +49,8 @@ pub struct Connection {
     rail: usize,
     context: u64,
     handshake: Handshake,
+    /// The port that it has sent a request to, if that takes requests both ways.
+    asked: Option<Gid>,
     owned: Arc<OwnedQp>,
     /// Only on a rail that parks queue pairs.
     parked: Option<Parked>,
@@ -182,6 +190,14 @@ impl Fabric for Verbs {
         Host { waiter: self.waiter(), registrar: self.registrar() }
     }
 
+    fn is_port_active(&mut self, rail: usize) -> bool {
+        self.rails[rail].is_active()
+    }
+
+    fn release_rail(&mut self, rail: usize) {
+        self.release(rail);
+    }
+
     fn allocate(
         &mut self,
         rail: usize,
@@ -249,7 +265,7 @@ impl Fabric for Verbs {
         let parks = self.rails[rail].corrected.flush_loses_completions;
         let (handshake, parked) = (Handshake::NotBegun, parks.then(|| self.parked.clone()));
         let queue_pair = QueuePair::new(Arc::clone(&owned), rail);
-        Ok((queue_pair, Connection { rail, context, handshake, owned, parked }))
+        Ok((queue_pair, Connection { rail, context, handshake, asked: None, owned, parked }))
     }
 
     fn places_in_order(&self, connection: &Connection) -> bool {
@@ -263,7 +279,10 @@ impl Fabric for Verbs {
         request: &PrivateData,
     ) -> Result<(), DeviceError> {
         let rail = &self.rails[connection.rail];
-        if rail.port.method == Method::Udcm {
+        connection.asked = (to.fallback != 0 && self.udcm[rail.index].is_some()).then_some(to.gid);
+        let falls_back =
+            connection.asked.is_some_and(|gid| self.fallbacks[rail.index].is_needed(&gid));
+        if rail.port.method == Method::Udcm || falls_back {
             return self.send_step(connection, to.into(), request);
         }
         let manager = self.rdmacm.as_mut().expect("a rail that uses rdmacm has a listener");
@@ -286,7 +305,10 @@ impl Fabric for Verbs {
                 connection.handshake = Handshake::Rdmacm(Arc::new(id));
                 Ok(())
             }
-            Origin::Udcm { address, .. } => {
+            Origin::Udcm { address, rail } => {
+                if self.rails[rail].port.method == Method::Rdmacm {
+                    self.fallbacks[rail].set_needed(address.gid, true);
+                }
                 udcm::connect(
                     &self.rails[connection.rail],
                     &connection.owned,
@@ -342,6 +364,10 @@ impl Fabric for Verbs {
     }
 
     fn abort(&mut self, connection: &mut Connection, notice: &PrivateData) {
+        if let Some(gid) = connection.asked.filter(|_| !connection.owned.was_used()) {
+            let was_rdmacm = matches!(connection.handshake, Handshake::Rdmacm(_));
+            self.fallbacks[connection.rail].set_needed(gid, was_rdmacm);
+        }
         match &connection.handshake {
             Handshake::Rdmacm(id) if self.rails[connection.rail].device.iwarp => {
                 id.ignore_events();
@@ -350,6 +376,10 @@ impl Fabric for Verbs {
             }
             _ => self.disconnect(connection, notice),
         }
+    }
+
+    fn mute_service(&mut self, is_muted: bool) {
+        self.set_service_muted(is_muted);
     }
 
     fn next_event(&mut self) -> Option<AsyncEvent<Self>> {

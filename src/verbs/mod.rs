@@ -5,11 +5,13 @@
 //! that owns the mechanism.
 
 mod choice;
+mod connector;
 mod context;
 mod device;
 mod events;
 mod fabric;
 mod facts;
+mod fallback;
 mod host;
 mod memory;
 mod open;
@@ -22,6 +24,7 @@ mod quirks;
 mod rail;
 mod rdmacm;
 mod registrar;
+mod removals;
 mod survey;
 mod sys;
 mod udcm;

@@ -18,6 +18,7 @@ use super::queues::CompletionQueue;
 use super::quirks::{self, Corrected, Identity, PortQuirk};
 use super::rail::Rail;
 use super::registrar::Registrar;
+use super::removals::Removals;
 use super::survey::{Finding, Survey, Unusable};
 use super::sys::check;
 use super::waiter::Waiter;
@@ -74,6 +75,8 @@ impl Verbs {
 
     fn without_rails(fork: Result<(), DeviceError>) -> Result<Self, Unusable> {
         fork?;
+        let (waiter, removals) = (Waiter::new()?, Removals::open());
+        removals.iter().try_for_each(|it| waiter.watch(it.event_fd(), Source::Removals.token()))?;
         Ok(Self {
             cqs: Default::default(),
             events: VecDeque::new(),
@@ -83,9 +86,13 @@ impl Verbs {
             rails: Vec::new(),
             capabilities: Vec::new(),
             lost: [false; MAX_RAILS],
+            is_service_muted: false,
+            fallbacks: Default::default(),
+            released: [false; MAX_RAILS],
             link_megabits: 0,
             registrar: Registrar::new(&[]),
-            waiter: Waiter::new()?,
+            removals,
+            waiter,
         })
     }
 
@@ -113,6 +120,10 @@ impl Verbs {
             device_fd.into_iter().for_each(|fd| self.waiter.unwatch(fd));
         })?;
         capabilities.port.service = service.into();
+        if rail.port.method == Method::Rdmacm && rail.corrected.rdmacm_may_stop {
+            // The port works without it.
+            capabilities.port.fallback = self.listen_for_datagrams(&rail).unwrap_or(0).into();
+        }
 
         self.rails.push(rail);
         self.capabilities.push(capabilities.clone());
@@ -121,18 +132,23 @@ impl Verbs {
         Ok(capabilities)
     }
 
+    fn listen_for_datagrams(&mut self, rail: &Arc<Rail>) -> Result<u32, DeviceError> {
+        let manager = udcm::Manager::open(rail)?;
+        self.waiter.watch(manager.event_fd(), Source::Datagrams(rail.index).token())?;
+        Ok(self.udcm[rail.index].insert(manager).number())
+    }
+
     /// Starts to take requests on the rail, and says where peers must send them.
     fn listen(&mut self, rail: &Arc<Rail>) -> Result<u32, Unusable> {
         if rail.port.method == Method::Udcm {
-            let manager = udcm::Manager::open(rail)?;
-            self.waiter.watch(manager.event_fd(), Source::Datagrams(rail.index).token())?;
-            return Ok(self.udcm[rail.index].insert(manager).number());
+            return Ok(self.listen_for_datagrams(rail)?);
         }
         let manager = match &mut self.rdmacm {
             Some(manager) => manager,
             none => {
                 let manager = rdmacm::Manager::open()?;
-                self.waiter.watch(manager.event_fd(), Source::Rdmacm.token())?;
+                let watch = |fd| self.waiter.watch(fd, Source::Rdmacm.token());
+                manager.event_fds().into_iter().try_for_each(watch)?;
                 none.insert(manager)
             }
         };
@@ -330,6 +346,7 @@ impl Candidate<'_> {
             pkey: choice.pkey.into(),
             mtu_bytes: (choice.mtu_bytes as u16).into(),
             service: 0.into(),
+            fallback: 0.into(),
             device_name,
         }
     }
@@ -342,7 +359,8 @@ impl Candidate<'_> {
             index,
             device,
             port,
-            gid_index: choice.source.gid.index,
+            gid_index: choice.source.gid.index.into(),
+            is_roce_v2: choice.source.gid.roce_v2,
             pkey_index: choice.pkey_index,
             netdev_index: self.netdev_index(),
             needs_global_route: facts.needs_global_route,
@@ -362,8 +380,10 @@ impl Candidate<'_> {
             max_inline_bytes,
             max_queue_depth: count(limits.max_qp_wr),
             max_shared_depth: if has_shared_queues { count(limits.max_srq_wr) } else { 0 },
+            max_queue_pairs: count(limits.max_qp),
             max_completions: count(limits.max_cqe),
             read_depth: rail.read_depth,
+            overtakes_reads: self.corrected.overtakes_reads,
             max_request_bytes: max_request_bytes.min(MAX_REQUEST_BYTES).into(),
             atomics: has_atomics,
             page_bytes: host::page_bytes(),

@@ -86,10 +86,8 @@ impl CompletionQueue {
         self.channel.as_ref().map(|channel| unsafe { (*channel.0).fd })
     }
 
-    /// Takes the channel's event, and arms the queue again. Polling must come after this, so that no
-    /// completion falls between the two.
-    pub fn rearm(&self) -> Result<(), DeviceError> {
-        let Some(channel) = &self.channel else { return Ok(()) };
+    pub fn take_event(&self) {
+        let Some(channel) = &self.channel else { return };
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live and does not block, and this is its only queue.
         unsafe {
@@ -97,10 +95,10 @@ impl CompletionQueue {
                 ibv_ack_cq_events(queue, 1);
             }
         }
-        self.arm()
     }
 
-    fn arm(&self) -> Result<(), DeviceError> {
+    /// Polling must come after this, so that no completion falls between the two.
+    pub fn arm(&self) -> Result<(), DeviceError> {
         // SAFETY: the queue is live.
         check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.raw, 0) })
     }
@@ -183,13 +181,18 @@ impl fabric::Cq for Cq {
 
 #[cold]
 fn status(code: ibv_wc_status::Type) -> Status {
+    // SAFETY: the library has a literal for every number.
+    let words = unsafe { literal(ibv_wc_status_str(code)) };
     match code {
         ibv_wc_status::IBV_WC_WR_FLUSH_ERR => Status::Flushed,
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
         ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
         ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
-        // SAFETY: the library has a literal for every number.
-        _ => Status::Other(unsafe { literal(ibv_wc_status_str(code)) }),
+        ibv_wc_status::IBV_WC_LOC_LEN_ERR
+        | ibv_wc_status::IBV_WC_LOC_PROT_ERR
+        | ibv_wc_status::IBV_WC_LOC_ACCESS_ERR
+        | ibv_wc_status::IBV_WC_REM_INV_REQ_ERR => Status::Invalid(words),
+        _ => Status::Other(words),
     }
 }
 

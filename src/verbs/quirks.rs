@@ -13,6 +13,7 @@ const CHELSIO: u32 = 0x1425;
 const HUAWEI: u32 = 0x19e5;
 const INTEL: u32 = 0x8086;
 const MARVELL: u32 = 0x1077;
+const SOFT_ROCE: u32 = 0xff_ffff;
 const SOFT_IWARP: u32 = 0x62_6d74;
 
 /// The names of the rows that an explicit `max_inline_data` or `software_atomics` also lifts.
@@ -91,6 +92,27 @@ pub const QUIRKS: &[Quirk] = &[
         reason: "the adapter has a TCP stack of its own, on the host's address",
         fixed_in: None,
     },
+    Quirk {
+        name: "rdmacm",
+        applies: |port| port.vendor_id == SOFT_ROCE,
+        correction: Correction::DatagramsToo,
+        reason: "rxe stops the kernel's queue pair for rdma_cm for good when its link is set down",
+        fixed_in: None,
+    },
+    Quirk {
+        name: "connect",
+        applies: |port| port.vendor_id == SOFT_IWARP,
+        correction: Correction::ConnectInThread,
+        reason: "siw's rdma_connect waits for TCP, which tries a silent host for two minutes",
+        fixed_in: None,
+    },
+    Quirk {
+        name: "order",
+        applies: |port| port.vendor_id == SOFT_IWARP,
+        correction: Correction::ReorderCompletions,
+        reason: "siw completes a send or a write before an earlier read",
+        fixed_in: None,
+    },
     // A first queue of 1 MiB spans the offset, and on this device it is not locked memory.
     Quirk {
         name: "cq_size",
@@ -122,6 +144,9 @@ pub enum Correction {
     MinCompletions(usize),
     /// A queue pair that never connected is parked, and any other is stopped after a poll.
     AvoidFlushes,
+    ConnectInThread,
+    DatagramsToo,
+    ReorderCompletions,
     /// Nothing can be done but to name these parameters.
     IgnoredSettings(&'static [&'static str]),
     /// Nothing can be done but to look for the daemon.
@@ -142,6 +167,9 @@ impl fmt::Display for Correction {
             Self::AvoidFlushes => {
                 write!(f, "a queue pair that never connected is kept until finalize")
             }
+            Self::DatagramsToo => write!(f, "requests can go by udcm as well"),
+            Self::ReorderCompletions => write!(f, "completions are put back in order"),
+            Self::ConnectInThread => write!(f, "each request has a thread of its own"),
             Self::IgnoredSettings(names) => {
                 write!(f, "btl_verbs_{} have no effect", names.join(", btl_verbs_"))
             }
@@ -202,6 +230,9 @@ pub(super) struct Corrected {
     pub max_request_bytes: u32,
     pub min_completions: usize,
     pub flush_loses_completions: bool,
+    pub overtakes_reads: bool,
+    pub connect_blocks: bool,
+    pub rdmacm_may_stop: bool,
 }
 
 impl Corrected {
@@ -213,6 +244,9 @@ impl Corrected {
             max_request_bytes: port.max_request_bytes,
             min_completions: 0,
             flush_loses_completions: false,
+            overtakes_reads: false,
+            connect_blocks: false,
+            rdmacm_may_stop: false,
         };
         for found in quirks.iter().filter(|found| found.is_applied) {
             match found.quirk.correction {
@@ -222,6 +256,9 @@ impl Corrected {
                 Correction::MaxRequestBytes(bytes) => corrected.max_request_bytes = bytes,
                 Correction::MinCompletions(entries) => corrected.min_completions = entries,
                 Correction::AvoidFlushes => corrected.flush_loses_completions = true,
+                Correction::DatagramsToo => corrected.rdmacm_may_stop = true,
+                Correction::ReorderCompletions => corrected.overtakes_reads = true,
+                Correction::ConnectInThread => corrected.connect_blocks = true,
                 Correction::IgnoredSettings(_) | Correction::NeedsPortMapper => {}
             }
         }

@@ -1,12 +1,14 @@
 //! A port in use, and the attributes that it gives to every queue pair, however that connects.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use rdma_sys::{ibv_access_flags, ibv_ah_attr, ibv_gid, ibv_global_route};
 
 use super::device::Device;
+use super::facts::{Gid, PortFacts};
 use super::options::Options;
 use super::queue_pair::Change;
 use super::quirks::Corrected;
@@ -25,7 +27,9 @@ pub struct Rail {
     pub index: usize,
     pub device: Arc<Device>,
     pub port: Port,
-    pub gid_index: u8,
+    /// An address that is removed and added again may come back in another place.
+    pub gid_index: AtomicU8,
+    pub is_roce_v2: bool,
     pub pkey_index: u16,
     /// The scope of a link-local address.
     pub netdev_index: u32,
@@ -36,6 +40,22 @@ pub struct Rail {
 }
 
 impl Rail {
+    pub fn is_active(&self) -> bool {
+        use rdma_sys::ibv_port_state::{IBV_PORT_ACTIVE, IBV_PORT_ACTIVE_DEFER};
+        let port = self.device.query_port(self.port.number);
+        port.is_ok_and(|port| matches!(port.state, IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER))
+    }
+
+    pub fn find_gid_again(&self) {
+        let facts = PortFacts::query(&self.device, self.port.number, false);
+        let is_ours =
+            |gid: &Gid| (gid.value.octets(), gid.roce_v2) == (self.port.gid, self.is_roce_v2);
+        let found = facts.into_iter().flat_map(|facts| facts.gids).filter(is_ours);
+        // Two VLANs of one port can have the same link-local address.
+        let best = found.min_by_key(|gid| gid.netdev_index != self.netdev_index);
+        best.inspect(|gid| self.gid_index.store(gid.index, Relaxed));
+    }
+
     /// The route to a port, for a method that has no rdma_cm to find one.
     pub fn route(&self, gid: [u8; 16], lid: u16) -> ibv_ah_attr {
         let global = self.port.link != Link::InfiniBand
@@ -45,7 +65,7 @@ impl Rail {
             grh: ibv_global_route {
                 dgid: ibv_gid { raw: gid },
                 flow_label: 0,
-                sgid_index: self.gid_index,
+                sgid_index: self.gid_index.load(Relaxed),
                 hop_limit: HOP_LIMIT,
                 traffic_class: self.options.traffic_class.unwrap_or(0),
             },

@@ -13,6 +13,7 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use rustc_hash::FxHashMap;
 
+use super::connector::Connector;
 use super::fabric::{Origin, ReplyTo, Verbs};
 use super::queue_pair::{Change, OwnedQp};
 use super::rail::{ENDLESS_RNR_RETRY, Rail};
@@ -28,6 +29,9 @@ const BACKLOG: i32 = 1 << 16;
 
 /// For finding an address or a route: long enough to outlast a brief outage.
 const RESOLVE_TIMEOUT_MS: i32 = 10_000;
+
+/// Why InfiniBand's connection manager rejects a request for a port on which nobody listens.
+const INVALID_SERVICE_ID: i32 = 8;
 
 struct EventChannel(*mut rdma_event_channel);
 
@@ -73,6 +77,15 @@ struct State {
 }
 
 impl State {
+    /// # Safety
+    ///
+    /// `id` is the live identifier whose context this is.
+    unsafe fn request(&self, id: *mut rdma_cm_id, step: &PrivateData) -> Result<(), DeviceError> {
+        let mut parameters = self.parameters(step, self.rail.read_depth);
+        // SAFETY: the caller's promise, and the parameters point into `step`.
+        check("rdma_connect", unsafe { rdma_connect(id, &mut parameters) })
+    }
+
     /// The result points into `step`.
     fn parameters(&self, step: &PrivateData, read_depth: u8) -> rdma_conn_param {
         let queue_pair = self.queue_pair.as_ref().expect("only a queue pair is connected");
@@ -134,6 +147,10 @@ impl Id {
             check("rdma_set_option", status)?;
         }
         Ok(id)
+    }
+
+    fn as_raw(&self) -> *mut rdma_cm_id {
+        self.raw
     }
 
     pub fn accept(
@@ -238,6 +255,7 @@ pub struct Manager {
     /// Requests that have not ended, by the address of their identifier. On iWARP, destroying one
     /// blocks until the peer answers, so one that its owner gave up is kept until then.
     requests: FxHashMap<usize, Arc<Id>>,
+    connector: Connector,
 }
 
 impl Manager {
@@ -245,12 +263,13 @@ impl Manager {
         // SAFETY: the call takes nothing.
         let raw = created("rdma_create_event_channel", unsafe { rdma_create_event_channel() })?;
         let channel = Arc::new(EventChannel(raw));
-        Ok(Self { channel, listeners: Vec::new(), requests: FxHashMap::default() })
+        let connector = Connector::new()?;
+        Ok(Self { channel, listeners: Vec::new(), requests: FxHashMap::default(), connector })
     }
 
-    pub fn event_fd(&self) -> RawFd {
+    pub fn event_fds(&self) -> [RawFd; 2] {
         // SAFETY: the channel is live.
-        unsafe { (*self.channel.0).fd }
+        [unsafe { (*self.channel.0).fd }, self.connector.event_fd()]
     }
 
     /// Listens on the rail's address, and says on which port.
@@ -299,8 +318,20 @@ impl Manager {
         Ok(id)
     }
 
+    /// Stops listening on a rail, and drops the requests that their owners have given up.
+    pub fn forget(&mut self, rail: usize) {
+        self.listeners.retain(|id| id.state.rail.index != rail);
+        self.requests.retain(|_, id| id.state.rail.index != rail);
+    }
+
     /// Handles one event, if one is waiting.
     pub fn serve(&mut self) -> Option<AsyncEvent<Verbs>> {
+        if let Some((address, error)) = self.connector.next_failure() {
+            let role =
+                mem::replace(&mut *self.requests.remove(&address)?.state.role.lock(), Role::Idle);
+            let Role::Requesting { context } = role else { return None };
+            return Some(AsyncEvent::Broken { context, fault: connect_fault(error) });
+        }
         let mut event = ptr::null_mut();
         // SAFETY: the channel is live and does not block. Until the event is acknowledged, its
         // identifier cannot be destroyed, and so keeps the `State` that is its context. A request's
@@ -355,12 +386,19 @@ impl Manager {
                 broken(context, check("rdma_resolve_route", status).err()?.into())
             }
             (Role::Resolving { context, request }, RDMA_CM_EVENT_ROUTE_RESOLVED) => {
-                let mut parameters = state.parameters(&request, state.rail.read_depth);
-                // SAFETY: the identifier is live, and the parameters point into `request`.
-                match check("rdma_connect", unsafe { rdma_connect(event.id, &mut parameters) }) {
-                    Ok(()) => (Role::Requesting { context }, None),
-                    Err(error) => broken(context, error.into()),
-                }
+                let sent = match self.requests.get(&event.id.addr()).cloned() {
+                    Some(id) if state.rail.corrected.connect_blocks => {
+                        // SAFETY: the closure keeps the identifier and its state.
+                        let send = move || unsafe { id.state.request(id.as_raw(), &request) };
+                        self.connector.start(event.id.addr(), send)
+                    }
+                    // SAFETY: the caller's promise.
+                    _ => unsafe { state.request(event.id, &request) },
+                };
+                sent.map_or_else(
+                    |it| broken(context, connect_fault(it)),
+                    |()| (Role::Requesting { context }, None),
+                )
             }
             // iWARP has no third step, so there an accepted connection is already established.
             (
@@ -375,6 +413,12 @@ impl Manager {
                 if data != [0; PRIVATE_DATA_BYTES] =>
             {
                 (Role::Idle, Some(AsyncEvent::Handshake { rail, reply_to: None, data }))
+            }
+            // A full backlog has another reason. iWARP's drivers do not agree on how to tell the two.
+            (Role::Requesting { context }, RDMA_CM_EVENT_REJECTED)
+                if event.status == INVALID_SERVICE_ID =>
+            {
+                broken(context, Fault::NotListening)
             }
             (Role::Joined { context }, RDMA_CM_EVENT_ESTABLISHED) => {
                 return Some(AsyncEvent::Established { context });
@@ -392,6 +436,11 @@ impl Manager {
         *role = next;
         meaning
     }
+}
+
+/// Soft-iWARP makes its TCP connection inside the call.
+fn connect_fault(error: DeviceError) -> Fault {
+    if error.errno == libc::ECONNREFUSED { Fault::NotListening } else { error.into() }
 }
 
 /// The event's private data, zero-padded or cut to size.

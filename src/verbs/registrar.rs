@@ -78,10 +78,16 @@ impl Registrar {
         rights: Rights,
     ) -> Result<Registration, DeviceError> {
         let mut regions = [const { None }; MAX_RAILS];
+        let mut refusal = None;
         for (region, device) in regions.iter_mut().zip(&self.0.devices) {
             // SAFETY: the caller's promise.
-            *region = Some(unsafe { Region::new(device, address, bytes, rights) }?);
+            match unsafe { Region::new(device, address, bytes, rights) } {
+                Ok(made) => *region = Some(made),
+                Err(error) if device.has_gone(error) => refusal = Some(error),
+                Err(error) => return Err(error),
+            }
         }
+        refusal.filter(|_| regions.iter().all(Option::is_none)).map_or(Ok(()), Err)?;
         let registration =
             Registration { regions, registrar: self.clone(), is_target: rights.remote_atomic };
         for key in registration.target_keys() {
@@ -98,7 +104,7 @@ impl Registrar {
 
 /// A range that is registered on every rail until this is dropped.
 pub struct Registration {
-    /// One for each device.
+    /// One for each device that has not gone.
     regions: [Option<Region>; MAX_RAILS],
     registrar: Registrar,
     is_target: bool,
@@ -121,8 +127,8 @@ impl Registration {
     }
 
     fn target_keys(&self) -> impl Iterator<Item = Key> {
-        let regions = self.regions.iter().flatten().filter(|_| self.is_target);
-        regions.map(Region::remote_key).enumerate()
+        let regions = self.regions.iter().enumerate().filter(|_| self.is_target);
+        regions.filter_map(|(device, region)| Some((device, region.as_ref()?.remote_key())))
     }
 }
 

@@ -23,7 +23,7 @@ use super::sys::{check, created};
 use crate::protocol::fabric::{Cq as _, POLL_FAILED, PrivateData, QpAttributes, ReceiveQueue};
 use crate::protocol::fault::DeviceError;
 use crate::protocol::wire::Bytes;
-use crate::protocol::wire::modex::Port;
+use crate::protocol::wire::modex::{Method, Port};
 
 /// The buffers with the first identifiers send, and the rest receive.
 const SENDS: usize = 16;
@@ -47,14 +47,15 @@ const LINGER: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Address {
-    gid: [u8; 16],
+    pub gid: [u8; 16],
     queue_pair: U32,
     lid: U16,
 }
 
 impl From<&Port> for Address {
     fn from(port: &Port) -> Self {
-        Self { gid: port.gid, queue_pair: port.service, lid: port.lid }
+        let queue_pair = if port.method == Method::Udcm { port.service } else { port.fallback };
+        Self { gid: port.gid, queue_pair, lid: port.lid }
     }
 }
 
@@ -202,7 +203,8 @@ impl Manager {
 
     /// Hands over what has arrived, and sends what was waiting.
     pub fn serve(&mut self, mut deliver: impl FnMut(Datagram)) -> Result<(), DeviceError> {
-        self.completions.rearm()?;
+        self.completions.take_event();
+        self.completions.arm()?;
         let mut cq = Cq::new(Arc::clone(&self.completions));
         let mut emptied = Vec::new();
         let mut failed = false;

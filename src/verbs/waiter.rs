@@ -9,8 +9,8 @@ use super::sys::{check, last_error};
 use crate::protocol::fabric::MAX_RAILS;
 use crate::protocol::fault::DeviceError;
 
-/// Three for each rail, rdma_cm's, and the one for waking.
-const MAX_SOURCES: usize = 3 * MAX_RAILS + 2;
+/// Three for each rail, two for rdma_cm, one for uevents, and the one for waking.
+const MAX_SOURCES: usize = 3 * MAX_RAILS + 4;
 
 const WAKE: u64 = u64::MAX;
 

@@ -49,10 +49,7 @@ pub fn a_request_that_nobody_listens_for_breaks(options: Options) {
     let mut pair = Pair::open(&options);
     let closed = End::open(&options).port();
     let _requester = pair.request_connection(&closed);
-    let event = describe(&pair.event(ACTIVE));
-    let causes =
-        ["broken 1: RDMA_CM_EVENT_REJECTED", "broken 1: rdma_connect failed: Connection refused"];
-    assert!(causes.iter().any(|cause| event.starts_with(cause)), "{event}");
+    assert_eq!(describe(&pair.event(ACTIVE)), "broken 1: the peer's host has no such process");
 }
 
 pub fn disconnecting_flushes_receives_and_tells_the_peer(options: Options) {

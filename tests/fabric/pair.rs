@@ -41,6 +41,7 @@ pub fn describe(event: &AsyncEvent<Verbs>) -> String {
         AsyncEvent::Broken { context, fault } => format!("broken {context}: {fault}"),
         AsyncEvent::LastWqeReached { context } => format!("last WQE of {context}"),
         AsyncEvent::Service { rail } => format!("service {rail}"),
+        AsyncEvent::PortChanged { rail } => format!("port {rail}"),
         AsyncEvent::RailLost { rail, fault } => format!("lost {rail}: {fault}"),
     }
 }

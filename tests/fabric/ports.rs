@@ -101,6 +101,10 @@ pub fn handshakes_resume_after_the_link_was_down(options: Options) {
     shell("ip link set flapping up");
     eventually("its address", || Verbs::open(&options).0);
     pair.collect();
+    for end in &mut pair.ends {
+        let events: Vec<_> = end.events.drain(..).map(|event| describe(&event)).collect();
+        assert!(!events.is_empty() && events.iter().all(|it| it == "port 0"), "{events:?}");
+    }
     let queue_pairs = pair.connect(OWN);
     pair.greet(&queue_pairs);
 }

@@ -1,5 +1,6 @@
 //! Moving data over a connection.
 
+use std::iter;
 use std::time::Duration;
 
 use mca_btl_verbs::protocol::fabric::{Memory as _, *};
@@ -142,10 +143,15 @@ pub fn the_service_queue_wakes_the_waiter_each_time(options: Options) {
     server.receive_into(&passive.data, &inbox);
     let waiter = server.verbs.waiter();
     for id in 0..3 {
-        assert!(!waiter.wait(Some(Duration::from_millis(5))));
+        // Other tests' devices come and go, and their uevents wake it too.
+        while waiter.wait(Some(Duration::from_millis(5))) {
+            assert!(server.verbs.next_event().is_none());
+        }
         sender.request(&active, Operation::Send, Data::Inline(b"serve"));
-        assert!(waiter.wait(Some(PATIENCE)));
-        assert_eq!(describe(&server.verbs.next_event().unwrap()), "service 0");
+        let event = iter::repeat_with(|| waiter.wait(Some(PATIENCE)))
+            .take_while(|&has_woken| has_woken)
+            .find_map(|_| server.verbs.next_event());
+        assert_eq!(describe(&event.unwrap()), "service 0");
         assert_eq!(server.cq(CqKind::Service).poll(), Some(1));
         assert_eq!(
             (
@@ -157,7 +163,8 @@ pub fn the_service_queue_wakes_the_waiter_each_time(options: Options) {
         assert!(server.verbs.next_event().is_none());
     }
     server.verbs.host().wake_helper();
-    assert!(!waiter.wait(None));
+    waiter.wait(None);
+    assert!(server.verbs.next_event().is_none());
 }
 
 pub fn software_atomics_end_with_their_registration(options: Options) {

@@ -3,8 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use bed::{Job, Output};
+use bed::{Job, Output, Summary};
 
+use crate::recovery::breaking;
 use crate::stage::{HOST_MPI, On, assert_used, on_beds};
 
 const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
@@ -18,16 +19,26 @@ fn thermodynamics(output: &Output) -> Vec<&str> {
 
 on_beds!(lammps_melts_as_it_does_over_tcp: adapter soft_roce; full two_guests);
 fn lammps_melts_as_it_does_over_tcp(on: On) {
+    melt(on, 0);
+}
+
+#[test]
+fn lammps_melts_the_same_through_broken_connections() {
+    assert!(melt(On::Adapter, 500).total("reconnects") > 4);
+}
+
+fn melt(on: On, requests_per_break: u32) -> Summary {
     let job = Job::new(&HOST_MPI, "lmp").args(["-in", MELT, "-log", "none"]).time_limit(TIME_LIMIT);
     let over_tcp = On::Host.run(&job.clone().mca("btl", "self,tcp").without_plugin());
     let over_tcp = over_tcp.checked().unwrap();
-    let over_verbs = on.run(&job.summary()).checked().unwrap();
+    let over_verbs = on.run(&breaking(job, requests_per_break).summary()).checked().unwrap();
 
     assert_eq!(thermodynamics(&over_tcp).len(), 6, "{over_tcp}");
     assert_eq!(thermodynamics(&over_verbs), thermodynamics(&over_tcp));
     let summary = over_verbs.summary().unwrap();
     assert!(summary.ranks.iter().all(|rank| rank.counter("messages_received") > 250));
     assert_used(&summary, "gets");
+    summary
 }
 
 /// One problem of order 100 in blocks of 20, on a grid of 2 by 2. hpcc reads a value from each
@@ -43,10 +54,19 @@ fn hpcc_input() -> String {
 // Its rings move gigabytes, whatever the input.
 on_beds!(hpcc_passes_its_checks: adapter; full soft_roce);
 fn hpcc_passes_its_checks(on: On) {
+    challenge(on, 0);
+}
+
+#[test]
+fn hpcc_passes_its_checks_through_broken_connections() {
+    assert!(challenge(On::Adapter, 2000).total("reconnects") > 20);
+}
+
+fn challenge(on: On, requests_per_break: u32) -> Summary {
     let directory = on.bed().fresh_directory().unwrap();
     fs::write(directory.join("hpccinf.txt"), hpcc_input()).unwrap();
     let job = Job::new(&HOST_MPI, "hpcc").ranks(4).current_dir(&directory).time_limit(TIME_LIMIT);
-    let job = job.env("OPENBLAS_NUM_THREADS", "1");
+    let job = breaking(job, requests_per_break).env("OPENBLAS_NUM_THREADS", "1");
     let summary = on.run(&job.summary()).checked().unwrap().summary().unwrap();
 
     let report = fs::read_to_string(directory.join("hpccoutf.txt")).unwrap();
@@ -58,4 +78,5 @@ fn hpcc_passes_its_checks(on: On) {
     assert!(report.contains("PASSED") && !report.contains("FAILED"), "{report}");
     assert_eq!(summary.ranks.len(), 4);
     assert!(summary.ranks.iter().all(|rank| rank.counter("gets") > 0), "{summary:?}");
+    summary
 }

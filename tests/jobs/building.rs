@@ -89,6 +89,6 @@ fn make_install_serves_conda_forge_from_an_unconfigured_source() {
             Cases::under(&mpi, &format!("count=10 largest=40000 ping_pong {WINDOWS} {ATOMICS}"));
         let job = cases.job.clone().components_in(components).summary();
         let summary = cases.verify(on.run(&job)).summary().unwrap();
-        assert_used(&summary, "messages_received puts gets device_atomics");
+        assert_used(&summary, "messages_received puts gets atomics_served");
     }
 }

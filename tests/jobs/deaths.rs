@@ -49,7 +49,8 @@ fn a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living(on: On) {
 
 /// The launchers would otherwise end the parents themselves.
 fn with_a_child_that_exits(mpi: &OpenMpi, line: &str) -> Cases {
-    let cases = within(60, Cases::under(mpi, line)).set("ib_timeout=12 probe_interval=0.1");
+    let cases = within(60, Cases::under(mpi, line))
+        .set("ib_timeout=12 probe_interval=0.1 recovery_timeout=0.1");
     cases.mca("mpi_yield_when_idle", 1).with(|job| match mpi.is_5_or_later() {
         true => job.mpirun_env("PRTE_MCA_prte_allowed_exit_without_sync", "1"),
         false => job.mca("orte_allowed_exit_without_sync", 1).mpirun_env("EVENT_NOEPOLL", "1"),
@@ -59,7 +60,7 @@ fn with_a_child_that_exits(mpi: &OpenMpi, line: &str) -> Cases {
 #[test]
 fn the_death_of_a_disconnected_job_does_not_end_this_one() {
     for mpi in both_series() {
-        let line = "counters count=200 alltoall outlive_a_disconnected_child";
+        let line = "counters count=2 alltoall count=350 outlive_a_disconnected_child";
         let report = with_a_child_that_exits(mpi, line).pass(On::Adapter);
         let open = report.history(0, "open_queue_pairs");
         assert_eq!(open[0].1, open[1].1, "its death was not noticed");

@@ -121,7 +121,8 @@ fn a_port_that_is_down_or_has_no_address_gets_its_own_reason_and_remedy() {
 #[test]
 fn low_memlock_is_a_warning_until_nothing_fits() {
     let _turn = take_turn();
-    let under = |bytes| examine(On::SoftRoce, doctor("--ranks 100").as_user(bytes));
+    let arguments = "--ranks 100 --mca btl_verbs_max_connections 200";
+    let under = |bytes| examine(On::SoftRoce, doctor(arguments).as_user(bytes));
     under(1 << 20).passes().finds("warning", "memlock", &["1.0 MiB", "ulimit -l"]).finds(
         "warning",
         "memlock",

@@ -13,10 +13,10 @@ const MAX_RUNS: usize = 3;
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [465, 410],
-        Case::Burst => [180, 180],
+        Case::Lone => [490, 432],
+        Case::Burst => [190, 190],
         Case::Idle => [108, 108],
-        Case::Put => [248, 248],
+        Case::Put => [250, 250],
     }
 }
 

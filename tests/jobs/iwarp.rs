@@ -9,7 +9,7 @@ use crate::outages::{
 };
 use crate::stage::{Cases, assert_unused, assert_used, take_turn};
 
-const IMPATIENT: &str = "probe_interval=0.5 connect_timeout=2";
+const IMPATIENT: &str = "probe_interval=0.5 connect_timeout=2 recovery_timeout=2";
 
 #[test]
 fn messages_windows_and_atomics_cross_between_hosts() {
@@ -67,7 +67,7 @@ fn a_lost_peer_is_noticed_by_a_rank_that_only_receives() {
 #[test]
 #[ignore = "waits out the default connect_timeout"]
 fn a_lost_peer_is_noticed_by_default() {
-    lose_the_peer(120, EXCHANGE, "");
+    lose_the_peer(180, EXCHANGE, "");
 }
 
 #[test]
@@ -87,8 +87,6 @@ fn a_path_that_never_worked_is_said_to_be_so() {
     let network = Network::iwarp();
     // With the neighbours known, the request gets as far as TCP's own connect.
     network.summary(&Cases::new("count=1 ping_pong"));
-    // Soft-iWARP makes the caller wait for that, two minutes by default, whatever our own limit.
-    network.on_both("echo 2 >/proc/sys/net/ipv4/tcp_syn_retries");
     network.impair("loss 100%");
     let output = network.run(&within(45, Cases::new("ping_pong").set(IMPATIENT)));
     assert_stopped_saying(&output, &["guest-a", "guest-b", "has never worked", "btl-verbs check"]);
@@ -96,8 +94,8 @@ fn a_path_that_never_worked_is_said_to_be_so() {
 
 #[test]
 #[ignore = "slow in guests"]
-fn a_second_port_that_dies_under_a_transfer_is_noticed() {
-    let cases = within(45, Cases::new(EXCHANGE).set(IMPATIENT));
+fn a_second_port_that_dies_under_a_transfer_is_an_error_if_recovery_is_off() {
+    let cases = within(45, Cases::new(EXCHANGE).set(IMPATIENT).set("recovery_timeout=0"));
     let network = Network::new(Driver::Siw, 2);
     let _turn = take_turn();
     let job = Held::start(&cases, network.bed);

@@ -31,6 +31,7 @@ mod packaging;
 mod patience;
 mod ports;
 mod processes;
+mod recovery;
 mod series;
 mod settings;
 mod stage;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bed::{Job, OpenMpi, Summary, outside};
 
+use crate::recovery::breaking;
 use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, assert_used, take_turn};
 
 /// Messages, collectives and windows, in as many tests as an emulated guest has time for.
@@ -51,20 +52,26 @@ fn whole_suite(mpi: &OpenMpi, ranks: usize) {
         selection.extend(ONE_DAEMON_ON_5.iter().flat_map(|name| ["-x", name]));
     }
     let summary = pass(job(mpi, &selection), On::TwoNodeAdapter, ranks);
-    assert_used(&summary, "messages_received puts gets device_atomics");
+    assert_used(&summary, "messages_received puts gets atomics_served");
 }
 
 fn share_on_soft_roce(mpi: &OpenMpi, ranks: usize) {
     let share: Vec<_> = SHARE.split_whitespace().collect();
     let summary = pass(job(mpi, &share), On::SoftRoce, ranks);
-    assert_used(&summary, "messages_received puts gets device_atomics");
+    assert_used(&summary, "messages_received puts gets atomics_served");
 }
 
 /// osc/rdma unlocks from the callback of a put that still holds a share of its buffer, so unlocking
 /// must need no room there.
 fn accumulate_in_small_buffer(mpi: &OpenMpi, ranks: usize) {
     let job = job(mpi, &["test_rma.TestRMAWorld.testAccumulate"]).mca("osc_rdma_buffer_size", 512);
-    assert_used(&pass(job, On::TwoNodeAdapter, ranks), "puts device_atomics");
+    assert_used(&pass(job, On::TwoNodeAdapter, ranks), "puts atomics_served");
+}
+
+fn windows_through_breaks(mpi: &OpenMpi, ranks: usize) {
+    let job = breaking(job(mpi, &["test_rma", "test_rma_nb", "test_win"]), 2003);
+    let summary = pass(job, On::TwoNodeAdapter, ranks);
+    assert!(summary.total("reconnects") > 10, "{summary:?}");
 }
 
 macro_rules! tests {
@@ -80,6 +87,8 @@ macro_rules! tests {
 tests! {
     accumulates_finish_in_a_full_buffer_on_4: accumulate_in_small_buffer(HOST_MPI, 3);
     accumulates_finish_in_a_full_buffer_on_5: accumulate_in_small_buffer(DEBIAN_13_MPI, 3);
+    windows_outlive_broken_connections_on_4: windows_through_breaks(HOST_MPI, 3);
+    windows_outlive_broken_connections_on_5: windows_through_breaks(DEBIAN_13_MPI, 3);
     the_whole_suite_passes_on_4_at_2_ranks: whole_suite(HOST_MPI, 2);
     the_whole_suite_passes_on_4_at_3_ranks: whole_suite(HOST_MPI, 3);
     the_whole_suite_passes_on_5_at_2_ranks: whole_suite(DEBIAN_13_MPI, 2);

@@ -101,6 +101,16 @@ fn healthy_summary(cases: &Cases, output: Output) -> Summary {
     output.summary().unwrap()
 }
 
+/// Every case must have passed, with nothing on stderr but the summary and the notes, which it returns.
+#[track_caller]
+pub fn recovered(cases: &Cases, output: Output) -> (Summary, Vec<String>) {
+    let (notes, rest): (Vec<_>, Vec<_>) =
+        output.stderr.split_inclusive('\n').partition(|line| line.starts_with("btl_verbs: note:"));
+    let (notes, stderr) = (notes.iter().map(|it| it.trim_end().into()).collect(), rest.concat());
+    println!("after {:.1?}: {notes:#?}", output.elapsed);
+    (healthy_summary(cases, Output { stderr, ..output }), notes)
+}
+
 /// A job that is holding in a case of `tests/programs/faults.c`. Its caller has the turn.
 pub struct Held<'bed> {
     pub running: Running<'bed>,

@@ -33,22 +33,21 @@ on_beds!(windows_use_the_plugin_beside_shared_memory: two_node_adapter two_guest
 fn windows_use_the_plugin_beside_shared_memory(on: On) {
     let cases = Cases::new(&format!("{} allocated_window fetch_and_add", scale(on))).ranks(4);
     let summary = cases.with(|job| job.mca("btl", "self,vader,verbs")).summary(on);
-    assert_used(&summary, "puts gets device_atomics");
+    assert_used(&summary, "puts gets atomics_served");
 }
 
 on_beds!(device_atomics_give_exact_totals: adapter two_node_adapter soft_roce two_guests);
 fn device_atomics_give_exact_totals(on: On) {
-    let summary = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on)).summary(on);
+    let cases = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on));
+    let summary = cases.set("software_atomics=0").summary(on);
     assert_used(&summary, "device_atomics");
     assert_unused(&summary, "software_atomics atomics_served");
 }
 
 on_beds!(software_atomics_give_exact_totals: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
 fn software_atomics_give_exact_totals(on: On) {
-    // Soft-iWARP has no atomics, and must need no setting.
-    let settings = if on == On::SoftIwarp { "" } else { "software_atomics=1" };
     let cases = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on));
-    let summary = cases.set(settings).summary(on);
+    let summary = cases.summary(on);
     assert_used(&summary, "software_atomics atomics_served");
     assert_unused(&summary, "device_atomics");
 }
@@ -60,7 +59,7 @@ fn locks_and_data_cross_the_device_between_hosts(on: On) {
     let summary = Cases::new(&format!("count={count} exclusive_lock")).ranks(4).summary(on);
     for remote in [summary.rank(2), summary.rank(3)] {
         assert!(remote.counter("puts") >= count && remote.counter("gets") >= count, "{remote:?}");
-        assert!(remote.counter("device_atomics") >= 2 * count, "{remote:?}");
+        assert!(remote.counter("software_atomics") >= 2 * count, "{remote:?}");
     }
     assert!(summary.rank(0).counter("loopback_operations") >= 2 * count, "{summary:?}");
 }
@@ -68,8 +67,8 @@ fn locks_and_data_cross_the_device_between_hosts(on: On) {
 on_beds!(operations_finish_while_the_target_computes: two_node_adapter two_guests; full soft_roce soft_iwarp);
 fn operations_finish_while_the_target_computes(on: On) {
     let cases = Cases::new("count=20 target_computes").ranks(ranks(on));
-    assert_used(&cases.summary(on), "puts gets");
-    let summary = cases.set("software_atomics=1").summary(on);
+    assert_used(&cases.clone().set("software_atomics=0").summary(on), "puts gets");
+    let summary = cases.summary(on);
     assert!(summary.rank(0).counter("atomics_served") >= 20, "{summary:?}");
 }
 
@@ -84,7 +83,7 @@ on_beds!(a_dynamic_window_may_change_between_accesses: two_node_adapter; full tw
 fn a_dynamic_window_may_change_between_accesses(on: On) {
     for mpi in both_series() {
         let cases = Cases::under(mpi, "count=20 largest=40000 dynamic_window_that_changes");
-        assert_used(&cases.ranks(4).summary(on), "device_atomics");
+        assert_used(&cases.ranks(4).summary(on), "atomics_served");
     }
 }
 

@@ -11,8 +11,8 @@ use crate::stage::{Cases, DEBIAN_13_MPI, On, assert_used, take_turn};
 pub const EXCHANGE: &str = "largest=100000 exchange_until_released";
 const BOTH_METHODS: [&str; 2] = ["cpc_include=rdmacm", "cpc_include=udcm"];
 
-/// Gives up after about 2 s without an answer.
-const IMPATIENT: &str = "ib_timeout=16 probe_interval=0.5";
+/// Gives up after about 2 s without an answer, and as long again without a new connection.
+const IMPATIENT: &str = "ib_timeout=16 probe_interval=0.5 recovery_timeout=2";
 
 const BOTH_ENDS: [&str; 4] =
     ["rank 0 on guest-a", "rank 1 on guest-b", "rxe0:1 (198.18.0.1,", "rxe0:1 (198.18.0.2,"];
@@ -32,7 +32,7 @@ fn survive_loss(settings: &str) {
     let line = "count=60 largest=70000 alltoall sizes ping_pong stream count=5 fetch_and_add";
     let network = Network::roce();
     network.impair("loss 2%");
-    assert_used(&network.summary(&Cases::new(line).set(settings)), "gets device_atomics");
+    assert_used(&network.summary(&Cases::new(line).set(settings)), "gets atomics_served");
     assert!(network.mend() > 0);
 }
 
@@ -95,7 +95,7 @@ fn three_seconds_without_packets_are_survived() {
 
 #[test]
 fn a_lasting_outage_is_one_error_that_names_both_ends() {
-    let (cases, network) = (within(60, Cases::new(EXCHANGE)), Network::roce());
+    let (cases, network) = (within(60, Cases::new(EXCHANGE).set(IMPATIENT)), Network::roce());
     let _turn = take_turn();
     let job = Held::start(&cases, network.bed);
     network.impair("loss 100%");
@@ -128,7 +128,9 @@ fn a_path_that_never_worked_is_given_up_by_default() {
 #[ignore = "slow in guests"]
 fn a_killed_host_is_noticed_by_a_sender_and_by_a_rank_that_only_receives() {
     let cases = [EXCHANGE, "receive_until_released"]
-        .map(|line| within(90, Cases::new(line).set("ib_timeout=17 probe_interval=0.5")))
+        .map(|line| {
+            within(90, Cases::new(line).set("ib_timeout=17 probe_interval=0.5 recovery_timeout=2"))
+        })
         .map(|cases| cases.with(|job| job.mca("mpi_yield_when_idle", 1)));
     let bed = boot(&Guests::two());
     let _turn = take_turn();
@@ -146,7 +148,7 @@ fn a_killed_host_is_noticed_by_a_sender_and_by_a_rank_that_only_receives() {
 #[test]
 #[ignore = "waits out the default probe_interval"]
 fn a_rank_that_only_receives_notices_an_outage_by_default() {
-    let (cases, network) = (within(70, Cases::new("receive_until_released")), Network::roce());
+    let (cases, network) = (within(130, Cases::new("receive_until_released")), Network::roce());
     let _turn = take_turn();
     let job = Held::start(&cases, network.bed);
     network.impair("loss 100%");
@@ -183,7 +185,7 @@ fn deleting_the_network_device_ends_the_job_and_frees_the_device() {
 
 fn fault_tolerant() -> Cases {
     let cases = Cases::under(&DEBIAN_13_MPI, "count=10 largest=100000 survive_the_last_rank");
-    cases.ranks(3).with(|job| job.mpirun_args(["--with-ft", "ulfm"]))
+    cases.set("recovery_timeout=5").ranks(3).with(|job| job.mpirun_args(["--with-ft", "ulfm"]))
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn open_mpi_5_carries_messages(on: On) {
 on_beds!(open_mpi_5_carries_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
 fn open_mpi_5_carries_windows_and_atomics(on: On) {
     let cases = on_5(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on)));
-    assert_used(&cases.ranks(3).summary(on), "puts gets device_atomics");
+    assert_used(&cases.ranks(3).summary(on), "puts gets atomics_served");
 }
 
 on_beds!(open_mpi_5_carries_threads_and_spawned_jobs: adapter; full soft_roce);

@@ -11,7 +11,8 @@ const PARAMETERS: &str = "if_include if_exclude ipaddr_include ipaddr_exclude ma
     ib_min_rnr_timer cpc_include cpc_exclude receive_queues cq_size max_inline_data signal_batch \
     use_eager_rdma eager_rdma_threshold max_eager_rdma eager_rdma_size use_message_coalescing \
     coalescing_threshold software_atomics max_hw_msg_size eager_limit max_send_size flags \
-    connect_timeout probe_interval close_timeout stall_report require summary";
+    connect_timeout probe_interval close_timeout stall_report require summary recovery_timeout \
+    replay_size max_connections";
 
 /// A job that has shared memory to fall back on.
 fn with_fallback() -> Cases {

@@ -37,6 +37,38 @@ CASE(exchange_until_released) {
     free(incoming);
 }
 
+/* The same, and under a lock each rank counts in its neighbour's window, and puts and gets there. */
+CASE(update_until_released) {
+    const int64_t one = 1;
+    size_t bytes = job.largest;
+    void *outgoing = blank_buffer(bytes), *incoming = blank_buffer(bytes);
+    int64_t *memory = calloc(1, sizeof one + bytes), round = 0, before;
+    MPI_Win window;
+    MPI_Win_create(memory, sizeof one + bytes, 1, MPI_INFO_NULL, WORLD, &window);
+    for (int is_last = false; !is_last; round++) {
+        is_last = job.rank == 0 && round > 0 && is_released();
+        MPI_Bcast(&is_last, 1, MPI_INT, 0, WORLD);
+        pass_along(outgoing, incoming, 8, round);
+        pass_along(outgoing, incoming, 5000, round);
+        pass_along(outgoing, incoming, bytes, round);
+        fill(outgoing, bytes, seed_of(job.rank, ~round));
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, job.next, 0, window);
+        MPI_Fetch_and_op(&one, &before, MPI_INT64_T, job.next, 0, MPI_SUM, window);
+        MPI_Put(outgoing, bytes, MPI_BYTE, job.next, sizeof one, bytes, MPI_BYTE, window);
+        MPI_Win_flush(job.next, window);
+        MPI_Get(incoming, bytes, MPI_BYTE, job.next, sizeof one, bytes, MPI_BYTE, window);
+        MPI_Win_unlock(job.next, window);
+        CHECK_EQUAL(before, round);
+        verify(incoming, bytes, seed_of(job.rank, ~round));
+        announce(round == 0 ? "holding" : "working");
+    }
+    MPI_Win_free(&window);
+    CHECK_EQUAL(memory[0], round);
+    free(memory);
+    free(outgoing);
+    free(incoming);
+}
+
 /* Rank 0 has sent nothing, so no request of its own can tell it what becomes of rank 1. */
 CASE(receive_until_released) {
     if (job.rank == 0) {

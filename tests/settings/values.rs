@@ -139,7 +139,7 @@ fn fast_path_settings_reach_the_transport() {
     assert_eq!(transport("openib_use_eager_rdma=-1").eager_rdma, EagerRdma::Automatic);
     assert_eq!(transport("openib_max_eager_rdma=128").max_eager_rdma, 128);
     assert!(!transport("openib_use_message_coalescing=false").coalescing);
-    assert!(transport("verbs_software_atomics=On").software_atomics);
+    assert_eq!(transport("verbs_software_atomics=On").software_atomics, Some(true));
     assert_eq!(transport("verbs_eager_rdma_size=4k").ring_bytes, 4096);
     assert_eq!(transport("openib_ib_cq_size=8192").min_completions, 8192);
     assert_eq!(transport("openib_max_hw_msg_size=64k").max_request_bytes, 65536);

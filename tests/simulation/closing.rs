@@ -152,7 +152,7 @@ fn two_closing_ranks_do_not_wait_for_each_others_buffers() {
 
 #[test]
 fn a_lost_disconnection_on_an_idle_rma_queue_pair_is_no_failure() {
-    let setup = small(Kind::InfiniBand, 2).config(|config| config.software_atomics = true);
+    let setup = small(Kind::InfiniBand, 2).config(|config| config.software_atomics = Some(true));
     let mut world = World::new(&setup);
     world.plan(1, [Step::Add { to: 0 }]);
     world.settle();

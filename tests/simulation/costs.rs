@@ -26,22 +26,28 @@ fn warm_with_posts_of(post_ns: u64, setup: Setup) -> World {
     world
 }
 
+fn frames(world: &World) -> u64 {
+    let counters = world.counters(0);
+    counters.work_requests - counters.count_reads
+}
+
 #[test]
 fn a_small_message_is_one_inline_request_with_a_few_bytes_of_header() {
     for (mode, header_bytes) in [(EagerRdma::Automatic, 6), (EagerRdma::Off, 4)] {
         let mut world = warm(Setup::new(Kind::Roce, 2).eager_rdma(mode));
         let before = [0, 1].map(|rank| world.counters(rank));
-        for _ in 0..6400 {
+        for _ in 0..6200 {
             world.plan(0, [Step::Send { to: 1, bytes: SMALL_BYTES, tag: tag::ECHO }]);
             world.run();
         }
         world.settle();
         for (rank, before) in before.iter().enumerate() {
             let after = world.counters(rank);
-            assert_eq!(after.work_requests - before.work_requests, 6400);
-            assert_eq!(after.inline_requests - before.inline_requests, 6400);
+            let reads = after.count_reads - before.count_reads;
+            assert_eq!((after.work_requests - before.work_requests, reads), (6200 + 100, 100));
+            assert_eq!(after.inline_requests - before.inline_requests, 6200);
             assert_eq!(after.send_completions - before.send_completions, 100);
-            assert_eq!(after.header_bytes - before.header_bytes, 6400 * header_bytes);
+            assert_eq!(after.header_bytes - before.header_bytes, 6200 * header_bytes);
             assert_eq!(after.queued_messages, before.queued_messages);
         }
         world.finish();
@@ -75,7 +81,7 @@ fn the_first_of_a_burst_goes_at_once_and_the_rest_share_a_request() {
     let mut world = warm(Setup::new(Kind::Roce, 2));
     let before = world.counters(0);
     (0..32).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
-    assert_eq!(world.counters(0).work_requests - before.work_requests, 1);
+    assert_eq!(frames(&world) - before.work_requests, 1);
     world.act(0, Step::Progress);
     let after = world.counters(0);
     assert_eq!(after.work_requests - before.work_requests, 2);
@@ -88,20 +94,20 @@ fn the_first_of_a_burst_goes_at_once_and_the_rest_share_a_request() {
 #[test]
 fn a_long_burst_takes_a_request_for_many_messages() {
     let mut world = warm(Setup::new(Kind::Roce, 2));
-    let before = world.counters(0).work_requests;
+    let before = frames(&world);
     world.plan(0, Step::burst(1, SMALL_BYTES, 6400));
     world.run();
-    assert!(world.counters(0).work_requests - before <= 6400 / 200);
+    assert!(frames(&world) - before <= 6400 / 200);
     world.finish();
 }
 
 /// The requests of each of 50 bursts of 64. A pair of messages, as of two barriers, precedes each.
 fn requests_of_bursts_after_pairs(world: &mut World) -> Vec<u64> {
     let mut burst = |messages: usize| {
-        let before = world.counters(0).work_requests;
+        let before = frames(world);
         (0..messages).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
         world.act(0, Step::Progress);
-        let requests = world.counters(0).work_requests - before;
+        let requests = frames(world) - before;
         world.run();
         requests
     };
@@ -200,7 +206,7 @@ fn a_flush_returns_every_srq_credit() {
     let has_all = |world: &World| world.transport(0).describe()[1].contains(" 95 send credits");
     world.plan(0, Step::paced(1, SMALL_BYTES, 1000));
     world.run();
-    assert!(!has_all(&world));
+    assert!(world.counters(0).sends > 1000 && !has_all(&world));
     world.assert_whole();
     assert!(has_all(&world));
     world.finish();
@@ -211,13 +217,13 @@ fn coalescing_resumes_when_bursts_are_waited_for_again() {
     let mut world = warm(Setup::new(Kind::Roce, 2));
     stranded_bursts(&mut world, 3000, &[]);
     let mut requests_for_windows = |windows| {
-        let before = world.counters(0).work_requests;
+        let before = frames(&world);
         let window = Step::burst(1, SMALL_BYTES, 64);
         for _ in 0..windows {
             world.plan(0, window.iter().copied().chain([Step::Progress]));
             world.run();
         }
-        world.counters(0).work_requests - before
+        frames(&world) - before
     };
     requests_for_windows(400);
     assert_eq!(requests_for_windows(100), 300);
@@ -277,4 +283,26 @@ fn an_idle_progress_call_costs_the_same_with_a_thousand_peers_as_with_one() {
         (after.calls - before.calls, after.buffer_reads - before.buffer_reads)
     };
     assert_eq!([1, 1000].map(idle_cost), [(1, 1); 2]);
+}
+
+#[test]
+fn a_target_that_polls_serves_atomics_without_its_helper_and_one_that_stops_is_served_all_the_same()
+{
+    let mut world = warm(
+        Setup::new(Kind::Roce, 2).weather(Weather { helper_delay_ns: 1000, ..Weather::default() }),
+    );
+    let add = |world: &mut World, count: usize| {
+        let serves = world.ranks[1].host.work.get().serves;
+        for _ in 0..count {
+            world.plan(0, [Step::Add { to: 1 }]);
+            world.run();
+        }
+        world.ranks[1].host.work.get().serves - serves
+    };
+    add(&mut world, 2000);
+    assert!(add(&mut world, 2000) < 20);
+    world.act(1, Step::Compute(Duration::from_secs(1)));
+    let start_ns = world.now_ns();
+    assert!(add(&mut world, 100) > 50 && world.now_ns() - start_ns < 3_000_000);
+    world.finish();
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mca_btl_verbs::protocol::RailNews;
 use mca_btl_verbs::protocol::fault::{Fault, Status};
 
 use crate::harness::{Kind, Setup, Step, World};
@@ -45,19 +46,33 @@ fn an_atomics_reply_counts_even_if_its_receive_cannot_be_posted_again() {
 }
 
 #[test]
-fn a_completion_that_the_driver_loses_is_an_error_and_not_a_panic() {
+fn a_completion_that_the_driver_loses_costs_only_the_connection() {
     let mut world = World::new(&Setup::new(Kind::Roce, 2).plain());
     world.connect(0, 1);
     world.settle();
-    world.victims.insert(0);
+    world.allows_news = true;
     world.ranks[0].host.loses_a_completion.set(true);
     // A whole batch, whose completion is lost, and then the flush of a shorter one.
     world.plan(0, Step::paced(1, 8, 70));
     world.run();
     world.call(0, |transport| transport.flush());
     world.run_for(Duration::from_secs(1));
-    let faults: Vec<_> = world.ranks[0].failures.iter().map(|failure| &failure.fault).collect();
-    assert_eq!(faults, [&Status::Other("the driver lost a completion").into()]);
+    let [RailNews::Reconnected { fault, .. }] = &world.ranks[0].news[..] else { panic!("no news") };
+    assert_eq!(fault, &Status::Other("the driver lost a completion").into());
+    world.finish();
+}
+
+/// Soft-iWARP does this.
+#[test]
+fn a_send_that_completes_before_an_earlier_read_does_not_finish_that() {
+    let setup = Setup::new(Kind::Iwarp, 2).profile(|device| device.overtakes_reads = true);
+    let mut world =
+        World::new(&setup.config(|it| (it.signal_batch, it.max_request_bytes) = (1, 4096)));
+    let round =
+        [Step::Get { to: 1, bytes: 50_000 }, Step::Put { to: 1, bytes: 8 }, Step::Add { to: 1 }];
+    world.plan(0, (0..20).flat_map(|_| round.clone()));
+    world.run();
+    assert_eq!((world.counters(0).gets, world.counters(0).reconnects), (20, 0));
     world.finish();
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::{Failure, Fault, Status};
 
-use crate::harness::{Kind, Setup, Step, Weather, World, name_of};
+use crate::harness::{Break, Kind, Setup, Step, Weather, World, name_of};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
     Setup::new(kind, ranks).queues("S,128,8:P,4096,4").probing()
@@ -18,7 +18,7 @@ fn survives_failing_call(kind: Kind, call: u64) -> bool {
         config.connect_timeout = Duration::from_secs(1);
     });
     setup.ranks[0].failing_call = Some(call);
-    setup.ranks[0].config.software_atomics = true;
+    setup.ranks[0].config.software_atomics = Some(true);
     let mut world = match World::try_new(&setup) {
         Ok(world) => world,
         Err(fault) => {
@@ -46,7 +46,8 @@ fn any_one_fabric_call_may_fail_with_no_hang_and_no_leak() {
 
 #[test]
 fn a_refused_post_is_reported_as_a_stopped_queue_pair_and_not_retried() {
-    let mut world = World::new(&small(Kind::Roce, 2));
+    let mut world =
+        World::new(&small(Kind::Roce, 2).config(|config| config.recovery_timeout = None));
     world.connect(0, 1);
     world.victims.insert(0);
     world.fail_next_call(0);
@@ -66,18 +67,20 @@ fn a_rank_that_only_receives_learns_of_a_dead_host_by_probing() {
         world.connect(1, 0);
         world.cut_off(1);
         world.kill(1);
-        world.run_for(Duration::from_secs(if kind == Kind::Iwarp { 81 } else { 21 }));
+        world.run_for(Duration::from_secs(if kind == Kind::Iwarp { 141 } else { 81 }));
         let fault =
             if kind == Kind::Iwarp { Fault::Silent } else { Status::RetriesExceeded.into() };
         let remote = Some(world.ranks[1].modex_entry.ports[0]);
         let (id, peer) = (world.peer(0, 1).id, name_of(1));
-        let loss = world.ranks[0].failures[0].loss.clone();
+        let Failure { loss, recovery, .. } = world.ranks[0].failures[0].clone();
+        assert_eq!(recovery.as_ref().unwrap().0.as_secs(), 60);
         let failure = Failure {
             id,
             peer,
             fault,
             rail: 0,
             remote,
+            recovery,
             ever_connected: true,
             had_work: false,
             loss,
@@ -218,7 +221,7 @@ fn lose_a_released_peer(kind: Kind) -> World {
     let peer = world.peer(0, 1);
     world.call(0, |transport| transport.release_endpoint(peer.id));
     world.kill(1);
-    world.run_for(Duration::from_secs(30));
+    world.run_for(Duration::from_secs(90));
     assert!(world.queue_pairs(0).is_empty());
     world
 }
@@ -253,10 +256,11 @@ fn a_released_peer_that_is_still_gone_is_reported_when_it_is_used_again() {
 }
 
 #[test]
-fn on_iwarp_a_second_port_that_dies_under_a_transfer_is_reported() {
+fn on_iwarp_a_second_port_that_dies_under_a_transfer_is_reported_if_recovery_is_off() {
     let bytes = 200_000;
     for step in [Step::Put { to: 1, bytes }, Step::Get { to: 1, bytes }] {
-        let mut world = World::new(&small(Kind::Iwarp, 2).rails(2));
+        let mut world =
+            World::new(&small(Kind::Iwarp, 2).rails(2).config(|it| it.recovery_timeout = None));
         world.plan(0, [step]);
         world.connect(0, 1);
         world.victims.insert(1);
@@ -283,4 +287,18 @@ fn on_iwarp_a_slow_transfer_is_not_taken_for_a_dead_port() {
     world.run();
     assert!(world.now_ns() > 2_000_000_000 && world.counters(0).probes > 0);
     world.finish();
+}
+
+#[test]
+fn with_recovery_off_a_peer_is_reported_when_a_lost_device_takes_its_first_messages() {
+    for events in 0..40 {
+        let mut world = World::new(&small(Kind::Iwarp, 2).config(|it| it.recovery_timeout = None));
+        world.blame(1);
+        world.plan(0, [Step::send(1, 8)]);
+        world.run_events(events);
+        world.break_rail(1, 0, Break::Device { bytes: usize::MAX });
+        world.run();
+        assert!(world.ledger.arrived((0, 1)) == 1 || world.ranks[0].has_lost(1));
+        world.finish();
+    }
 }

@@ -39,7 +39,7 @@ fn recover(mut world: World) {
 fn faults_after(setup: &Setup, step: Step, forgery: Vec<u8>) -> [Option<Fault>; 2] {
     let mut world = World::new(setup);
     world.plan(1, [step]);
-    world.settle();
+    world.run_for(Duration::from_millis(10));
     world.victims.insert(1);
     let mut forgery = Some(forgery);
     world.ranks[1].host.forger.replace(Some(Box::new(move |_, bytes| {
@@ -111,7 +111,7 @@ fn a_send_out_of_sequence_beside_an_empty_ring_is_an_error() {
 
 #[test]
 fn an_atomic_outside_a_registration_is_refused_and_the_target_carries_on() {
-    let request = control(Control::Atomic(Remote { address: 8, key: 1 }, Atomic::FetchAdd(1)));
+    let request = control(Control::Atomic(Remote { address: 8, key: 1 }, Atomic::FetchAdd(1), 0));
     let faults = faults_after(&setup(Kind::Iwarp), Step::Add { to: 0 }, request);
     assert_eq!(faults, [None, Some(Status::RemoteAccess.into())]);
 }
@@ -173,8 +173,9 @@ fn handshakes_that_know_the_token_but_say_anything_never_cause_a_panic_or_a_leak
                 version: VERSION,
                 kind: random.pick(&[
                     Request, Request, Reply, ReadyToUse, Crossed, Full, Closing, Disconnect,
+                    Evicting, Reachable,
                 ]),
-                role: random.pick(&[0, 0, 1, 255]),
+                role: random.pick(&[0, 0, 1, 8, 11, 12, 255]),
                 token: world.ranks[0].modex_entry.token.into(),
                 job: 1.into(),
                 rank: 1.into(),
@@ -185,10 +186,9 @@ fn handshakes_that_know_the_token_but_say_anything_never_cause_a_panic_or_a_leak
                 qp: QpInfo {
                     credits: credits.into(),
                     reserve: credits.min(1).into(),
-                    mtu_log2: 12,
-                    max_request_log2: random.pick(&[8, 31]),
+                    sizes: QpInfo::size_codes(4096, random.pick(&[1 << 8, 1 << 31])),
                     read_depth: 255,
-                    has_receives: random.percent(50),
+                    count: random.pick(&[0, 1, 40_000]).into(),
                     ..QpInfo::default()
                 },
             };

@@ -98,7 +98,7 @@ fn among_ports_that_seem_equally_reachable_those_of_one_name_pair_up() {
 
 #[test]
 fn an_atomic_that_the_local_device_cannot_request_is_refused() {
-    let mut setup = Setup::new(Kind::Roce, 2);
+    let mut setup = Setup::new(Kind::Roce, 2).device_atomics();
     setup.ranks[0].rails[0].profile = Profile::minimal();
     let mut world = World::new(&setup);
     world.victims.insert(1);

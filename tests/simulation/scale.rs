@@ -1,5 +1,7 @@
 //! Many peers and long backlogs.
 
+use std::time::Duration;
+
 use crate::harness::{Kind, Setup, Step, World, heap, name_of, tag};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
@@ -8,8 +10,12 @@ fn small(kind: Kind, ranks: usize) -> Setup {
 
 /// Rank 0 has had an answer from each of the others.
 fn star(peers: usize) -> World {
-    let mut setup = small(Kind::InfiniBand, peers + 1);
-    setup.ranks[0] = Setup::new(Kind::InfiniBand, 2).queues("S,256,1024").ranks.remove(0);
+    star_of(small(Kind::InfiniBand, peers + 1), Setup::new(Kind::InfiniBand, 2))
+}
+
+fn star_of(mut setup: Setup, centre: Setup) -> World {
+    let peers = setup.ranks.len() - 1;
+    setup.ranks[0] = centre.queues("S,256,1024").ranks.remove(0);
     (setup.ranks[0].config.expected_peers, setup.ranks[0].config.max_eager_rdma) = (peers, 0);
     let mut world = World::new(&setup);
     world.plan(0, (1..=peers).map(|to| Step::Send { to, bytes: 8, tag: tag::ECHO }));
@@ -33,10 +39,10 @@ fn assert_linear(once: [u64; 3], tenfold: [u64; 3]) {
 }
 
 #[test]
-fn one_rank_talks_to_ten_thousand_with_no_more_pinned_than_for_a_hundred() {
+fn one_rank_talks_to_ten_thousand_with_little_more_pinned_than_for_a_hundred() {
     let world = star(10_000);
     assert_eq!(world.counters(0).open_queue_pairs, 10_000);
-    assert_eq!(world.counters(0).pinned_bytes, star(100).counters(0).pinned_bytes);
+    assert!(world.counters(0).pinned_bytes - star(100).counters(0).pinned_bytes < 10_000 * 140);
     world.finish();
 }
 
@@ -82,7 +88,7 @@ fn a_peer_that_is_never_used_costs_under_256_bytes_and_nothing_on_the_device() {
 }
 
 #[test]
-fn with_the_default_queues_pinned_memory_stays_within_a_bound_that_peers_do_not_raise() {
+fn with_the_default_queues_pinned_memory_stays_within_a_bound_that_peers_hardly_raise() {
     let pinned_bytes = |peers| {
         let setup = Setup::new(Kind::InfiniBand, peers + 1);
         let mut world = World::new(&setup.config(|config| config.eager_rdma_threshold = 1));
@@ -91,5 +97,17 @@ fn with_the_default_queues_pinned_memory_stays_within_a_bound_that_peers_do_not_
         world.counters(0).pinned_bytes
     };
     let (some, many) = (pinned_bytes(40), pinned_bytes(160));
-    assert!(some == many && many < 24 << 20, "{some} and {many}");
+    // Each has two cache lines for its count.
+    assert!(many - some <= 120 * 256 && many < 24 << 20, "{some} and {many}");
+}
+
+#[test]
+fn ten_thousand_peers_that_fall_silent_at_once_are_each_reported_in_time() {
+    for kind in [Kind::InfiniBand, Kind::Roce] {
+        let mut world = star_of(small(kind, 10_001), Setup::new(kind, 2).probing());
+        world.cut_off(0);
+        // Two rounds of probes, the device's retries and `recovery_timeout`.
+        world.run_for(Duration::from_secs(20 + 5 + 60));
+        assert_eq!(world.ranks[0].failures.len(), 10_000, "{kind:?}");
+    }
 }

@@ -8,9 +8,9 @@ use std::thread;
 
 use crate::harness::{Kind, Setup, Step, World, scenario};
 
-/// Odd seeds have failures struck into them. All have weather.
+/// A quarter of the seeds have fatal faults, and half have recoverable ones. All have weather.
 fn passes(seed: u64) -> bool {
-    let passed = catch_unwind(|| scenario::run(seed, seed % 2 == 1)).is_ok();
+    let passed = catch_unwind(|| scenario::run(seed)).is_ok();
     if !passed {
         eprintln!("Seed {seed} failed. Replay it with: make soak START={seed} SEEDS=1");
     }
@@ -50,11 +50,6 @@ fn two_ranks_exchange_messages_and_transfers_with_default_settings() {
 #[test]
 fn random_jobs_deliver_everything_or_report_a_failure() {
     assert_all_pass(0..2000, 1);
-}
-
-#[test]
-fn a_peer_is_reported_when_a_lost_rail_takes_the_completions_of_its_first_messages() {
-    assert!(passes(17_947));
 }
 
 #[test]

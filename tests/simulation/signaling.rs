@@ -30,20 +30,22 @@ fn signals(setup: &Setup, steps: Vec<Step>) -> (u64, u64) {
 
 #[test]
 fn one_request_in_a_batch_is_signaled() {
-    assert_eq!(signals(&setup(2), Step::paced(1, 8, 63)), (0, 0));
-    assert_eq!(signals(&setup(2), Step::paced(1, 8, 640)), (10, 0));
+    assert_eq!(signals(&setup(2), Step::paced(1, 8, 61)), (0, 0));
+    assert_eq!(signals(&setup(2), Step::paced(1, 8, 620)), (10, 0));
+    let short_batches = setup(2).config(|config| config.signal_batch = 8);
+    assert_eq!(signals(&short_batches, Step::paced(1, 8, 62)), (8, 0));
 }
 
 #[test]
 fn a_request_is_signaled_once_a_budget_of_bytes_has_passed() {
-    assert_eq!(signals(&setup(2), Step::paced(1, 16_384, 40)), (13, 0));
+    assert_eq!(signals(&setup(2), Step::paced(1, 16_384, 45)), (5, 0));
 }
 
 #[test]
 fn on_iwarp_every_frame_of_a_page_or_more_is_signaled() {
     let setup = Setup::new(Kind::Iwarp, 2).plain();
-    assert_eq!(signals(&setup, Step::paced(1, 4092, 2)), (2, 0));
-    assert_eq!(signals(&setup, Step::paced(1, 4091, 2)), (0, 0));
+    assert_eq!(signals(&setup, Step::paced(1, 4092, 1)), (1, 0));
+    assert_eq!(signals(&setup, Step::paced(1, 4091, 1)), (0, 0));
 }
 
 #[test]

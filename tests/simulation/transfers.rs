@@ -53,7 +53,7 @@ fn atomics_from_every_rank_and_the_owner_add_up_by_the_one_method_that_the_owner
     ];
     for (kind, devices, is_asked, by_software) in cases {
         let mut setup = Setup::new(kind, 4).rails(devices);
-        setup.ranks[0].config.software_atomics = is_asked;
+        setup.ranks[0].config.software_atomics = Some(is_asked);
         let mut world = World::new(&setup);
         for rank in 0..4 {
             world.plan(rank, [Step::Add { to: 0 }, Step::Swap { to: 0 }].repeat(100));

@@ -5,7 +5,6 @@ use super::*;
 /// A step is resent after as long again as it has waited, within these bounds.
 const MIN_RESEND: Duration = Duration::from_millis(100);
 const MAX_RESEND: Duration = Duration::from_secs(2);
-const PSN_MASK: u32 = (1 << 24) - 1;
 
 pub(super) struct Connection<F: Fabric> {
     pub handle: F::Connection,
@@ -20,6 +19,12 @@ pub(super) struct Connection<F: Fabric> {
     pub revivals: u32,
     /// How long the handshake has gone unanswered.
     pub waited: Duration,
+    /// A process's connection to itself has two ends in one role.
+    pub is_own_passive_end: bool,
+    /// What its endpoint last said of its use, and when that was news.
+    pub uses: u64,
+    pub last_used: Duration,
+    pub evicted: Option<Duration>,
 }
 
 impl<F: Fabric> Connection<F> {
@@ -46,13 +51,11 @@ impl<F: Fabric> Connection<F> {
     pub fn agree(&mut self, peer: &CmMessage) -> (Unconnected<F>, QpAttributes) {
         let qp = self.qp.take().expect("a queue pair is connected once");
         self.message = self.message.in_answer_to(peer);
-        let first_psn =
-            |it: &CmMessage| it.incarnation.get().wrapping_add(it.serial.get() << 12) & PSN_MASK;
         let attributes = QpAttributes {
             remote_number: peer.qp.number.get(),
-            local_psn: first_psn(&self.message),
-            remote_psn: first_psn(peer),
-            mtu_bytes: 1 << self.message.qp.mtu_log2.min(peer.qp.mtu_log2),
+            local_psn: self.message.first_psn(),
+            remote_psn: peer.first_psn(),
+            mtu_bytes: self.message.qp.mtu_bytes().min(peer.qp.mtu_bytes()),
             read_depth: self.message.qp.read_depth.min(peer.qp.read_depth),
         };
         (qp, attributes)

@@ -6,16 +6,20 @@
 
 mod backoff;
 mod connection;
+mod failback;
 mod handshake;
 mod provision;
+mod rails;
+mod room;
+mod service;
 mod timers;
 
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
-use std::{cmp::Reverse, iter, sync::Arc, time::Duration};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque, btree_map::Entry};
+use std::{cmp::Reverse, mem, sync::Arc, time::Duration};
 
 use derive_where::derive_where;
 
-use self::{backoff::Backoffs, connection::*, provision::*};
+use self::{backoff::*, connection::*, failback::*, provision::*, room::Room, service::Service};
 pub use self::{provision::Need, timers::Timers};
 use super::{data_path::DataPath, endpoint::*, plan::Plan, qp::*, rail::CLASSES, wire::*, *};
 use crate::lock::Lock;
@@ -28,11 +32,15 @@ const DESTROY_PAUSE: Duration = Duration::from_secs(1);
 type Wish = (EndpointId, Role);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timer {
+pub(super) enum Timer {
     Resend(QpId),
     Destroy(QpId),
     Retry(Wish),
     Deadline(Wish),
+    Failback(Home),
+    Port(usize),
+    Room,
+    Service,
 }
 
 pub struct ConnectionManager<F: Fabric, C: Client> {
@@ -40,12 +48,19 @@ pub struct ConnectionManager<F: Fabric, C: Client> {
     /// are together.
     connections: BTreeMap<QpId, Connection<F>>,
     data: Arc<Lock<DataPath<F, C>>>,
+    rails: [Stock<F>; MAX_RAILS],
     fabric: F,
     plan: Plan,
     /// A step of this process's, addressed to itself, with the last serial that it has used.
     own: CmMessage,
-    rails: [Vacancies; MAX_RAILS],
     backoffs: Backoffs,
+    failbacks: BTreeMap<Home, Failback>,
+    room: Room,
+    service: Service,
+    /// Grows with every poll of the application's.
+    pub polls: u64,
+    /// What per-peer queues have grown by.
+    grown_bytes: usize,
     pub timers: Timers<Timer>,
 }
 
@@ -55,15 +70,33 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         let name = data.lock().btl.name;
         let own = CmMessage::new(name, data.lock().btl.modex_entry.token);
         let (data, plan) = (Arc::clone(data), plan.clone());
-        let (connections, rails, backoffs, timers) = Default::default();
-        let mut cm = Self { connections, data, fabric, plan, own, rails, backoffs, timers };
+        let (connections, rails, backoffs, failbacks, room, service, polls, grown_bytes, timers) =
+            Default::default();
+        let mut cm = Self {
+            connections,
+            data,
+            fabric,
+            plan,
+            own,
+            rails,
+            backoffs,
+            failbacks,
+            room,
+            service,
+            polls,
+            grown_bytes,
+            timers,
+        };
         cm.set_up_first_rail().map(|()| cm)
     }
 
     /// How long a connection may take.
     pub fn timeout(&self) -> Duration {
-        let Config { connect_timeout, close_timeout, .. } = self.plan.config;
-        if self.backoffs.is_closing { connect_timeout.min(close_timeout) } else { connect_timeout }
+        self.within_closing(self.plan.config.connect_timeout)
+    }
+
+    fn within_closing(&self, time: Duration) -> Duration {
+        if self.backoffs.is_closing { time.min(self.plan.config.close_timeout) } else { time }
     }
 
     fn with_endpoint<T>(
@@ -108,7 +141,8 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
                 self.fail(QpId(context), Status::Flushed.into());
                 self.destroy(QpId(context));
             }
-            Service { rail } => self.data.lock().serve(Some(rail)),
+            AsyncEvent::Service { rail } => self.serve_rail(rail),
+            PortChanged { rail } => self.note_port_change(rail),
             RailLost { rail, fault } => self.data.lock().with_rail(rail, |rail| rail.lose(fault)),
         }
         true
@@ -120,36 +154,37 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         match timer {
             Timer::Resend(id) => self.resend(id),
             Timer::Destroy(id) => self.destroy(id),
-            Timer::Retry(wish) => self.attempt(wish),
+            Timer::Retry(wish) => self.backoffs.join_line(wish),
             Timer::Deadline(wish) => self.check_deadline(wish),
+            Timer::Failback(home) => self.test_home(home),
+            Timer::Port(rail) => self.check_port(rail),
+            Timer::Service => self.end_service_period(),
+            Timer::Room => self.end_room_pause(),
         }
         true
     }
 
-    pub fn lose_rail(&mut self, rail: usize, fault: &Fault) {
-        let is_lost = |it: &&Connection<F>| it.id.rail() == rail && it.qp.is_some();
-        let lost: Vec<QpId> = self.connections.values().filter(is_lost).map(|it| it.id).collect();
-        lost.into_iter().for_each(|id| self.fail(id, fault.clone()));
-    }
-
     /// Makes an endpoint's connections what it wants them to be.
     pub fn review(&mut self, endpoint: EndpointId) {
-        let Needs { wanted, revivals, .. } = self.needs_of(endpoint);
-        self.backoffs.set_wanted(endpoint, &wanted);
+        let needs = self.needs_of(endpoint);
+        self.set_wanted(endpoint, &needs.wanted);
+        needs.homes.iter().for_each(|&rail| self.watch_home((endpoint, rail)));
         for id in self.connections_of(endpoint).map(|it| it.id).collect::<Vec<_>>() {
             // Giving up on one may have ended the others.
             let Some(connection) = self.connections.get(&id) else { continue };
+            let is_test = id.role() == Role::Failback && needs.homes.contains(&id.rail());
             if connection.qp.is_none() {
                 self.stop_if_closing(id);
-            } else if !wanted.contains(&id.role()) || connection.revivals != revivals {
-                self.withdraw(id, None);
+            } else if !(needs.wants(id.role()) || is_test) || connection.revivals != needs.revivals
+            {
+                self.withdraw(id, Ok(CROSSED_PAUSE));
             }
         }
     }
 
     fn fail(&mut self, id: QpId, fault: Fault) {
         match self.connections.get(&id) {
-            Some(connection) if connection.qp.is_some() => self.withdraw(id, Some(fault)),
+            Some(connection) if connection.qp.is_some() => self.withdraw(id, Err(fault)),
             Some(_) => self.data.lock().fail_qp(id, fault),
             None => {}
         }
@@ -157,19 +192,31 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
 
     fn disconnect(&mut self, id: QpId, fault: Option<&Fault>) {
         let has_failed = self.needs_of(id.endpoint()).has_failed;
-        let may_not_answer = has_failed || matches!(fault, Some(Fault::Silent | Fault::Unanswered));
+        let may_not_answer =
+            has_failed || fault.is_some_and(|it| *it == Fault::Silent || it.may_be_an_outage());
         let (connection, fabric) = self.connection(id);
         let notice = connection.step(CmKind::Disconnect);
         let stop = if may_not_answer { F::abort } else { F::disconnect };
         stop(fabric, &mut connection.handle, &notice);
     }
 
-    /// Ends a request that has not been answered. Its queue pair has never touched a buffer.
-    fn withdraw(&mut self, id: QpId, fault: Option<Fault>) {
-        self.disconnect(id, fault.as_ref());
-        let claim = self.connections.remove(&id).expect("the connection exists").claim;
-        self.give_back(id, claim);
-        self.attempt_failed((id.endpoint(), id.role()), fault);
+    /// Ends a request that has not been answered, for a fault or else to try again after a pause. Its
+    /// queue pair has never touched a buffer.
+    fn withdraw(&mut self, id: QpId, outcome: Result<Duration>) {
+        self.remove_request(id, outcome.as_ref().err());
+        match id.role() {
+            Role::Failback => self.end_test((id.endpoint(), id.rail()), false),
+            _ => self.connection_failed(id, outcome),
+        }
+    }
+
+    fn remove_request(&mut self, id: QpId, fault: Option<&Fault>) {
+        self.disconnect(id, fault);
+        self.backoffs.end_request(id);
+        let Connection { claim, qp, handle, .. } = self.connections.remove(&id).expect("it exists");
+        drop(handle);
+        let lines = qp.expect("it has not been handed over").lines;
+        self.give_back(id, claim, lines.into());
     }
 
     fn stop_if_closing(&mut self, id: QpId) {
@@ -180,25 +227,32 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         self.with_endpoint(id, |endpoint, btl| endpoint.on_stopped(btl, id));
         let (connection, _) = self.connection(id);
         connection.is_stopped = true;
-        let pause = if connection.claim.srq.is_some() { DESTROY_PAUSE } else { Duration::ZERO };
-        self.timers.after(pause, Timer::Destroy(id));
+        match connection.claim.srq {
+            Some(_) => self.timers.after(DESTROY_PAUSE, Timer::Destroy(id)),
+            // A driver may fail to stop a queue pair, so only this is sure to fence off late writes.
+            None => self.destroy(id),
+        }
         // A request may have been counting on this queue pair, even if that was open for a moment.
-        self.attempt_failed((id.endpoint(), id.role()), fault.filter(|_| !was_open));
+        match was_open {
+            true => self.backoffs.join_line((id.endpoint(), id.role())),
+            false => self.connection_failed(id, fault.map_or(Ok(CROSSED_PAUSE), Err)),
+        }
     }
 
     /// Destroys a queue pair that has stopped, and gives back all that it held.
     fn destroy(&mut self, id: QpId) {
         let connection = self.connections.get(&id).filter(|connection| connection.is_stopped);
         let Some(&Connection { claim, .. }) = connection else { return };
-        let Some((qp, _ring)) = self.data.lock().remove_qp(id) else {
+        let Some((qp, ring)) = self.data.lock().remove_qp(id) else {
             return self.timers.after(DESTROY_PAUSE, Timer::Destroy(id));
         };
         self.connections.remove(&id);
         let give_back = qp.destroy();
         // Its last completions leave the queue before their CQEs are promised to others.
         self.data.lock().serve(Some(id.rail()));
-        self.data.lock().with_rail(id.rail(), give_back);
+        let mut lines = self.data.lock().with_rail(id.rail(), give_back);
+        lines.extend(ring.map(|ring| ring.reader.count.into_line()));
         self.data.lock().btl.slots.give_back(id);
-        self.give_back(id, claim);
+        self.give_back(id, claim, lines);
     }
 }

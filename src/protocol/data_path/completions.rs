@@ -6,30 +6,40 @@ use super::*;
 const MAX_DRAINING_POLLS: usize = 1 << 20;
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
+    pub fn add_cq(&mut self, rail: usize, kind: CqKind, cq: F::Cq) {
+        let is_polled = kind == CqKind::Main || self.btl.uses_software_atomics;
+        self.cqs.insert(self.polled_cqs, (rail, cq));
+        self.polled_cqs += usize::from(is_polled);
+    }
+
+    /// Until then the helper thread serves them alone.
+    pub fn poll_service_cqs(&mut self) {
+        self.polled_cqs = self.cqs.len();
+    }
+
     /// Polls each completion queue once.
     #[inline(always)]
     pub fn poll_cqs(&mut self) {
         self.poll_cq(0);
-        if self.cqs.len() > 1 {
+        if self.polled_cqs > 1 {
             self.poll_further_cqs();
         }
     }
 
     #[inline(never)]
     fn poll_further_cqs(&mut self) {
-        (1..self.cqs.len()).for_each(|index| self.poll_cq(index));
+        (1..self.polled_cqs).for_each(|index| self.poll_cq(index));
     }
 
     #[inline(always)]
     fn poll_cq(&mut self, index: usize) {
-        let (_, cq) = &mut self.cqs[index];
+        let Some((_, cq)) = self.cqs.get_mut(index) else { return };
         match cq.poll() {
             Some(0) => {}
             // A lone put's completion touches nothing else.
             Some(1)
                 if let Completion { id, result: Ok(_), .. } = cq.completion(0)
-                    && let WorkId::Slot { slot, .. } = WorkId::decode(id)
-                    && !self.btl.is_closing =>
+                    && let WorkId::Slot { slot, .. } = WorkId::decode(id) =>
             {
                 self.btl.complete_slot(slot);
             }
@@ -71,7 +81,9 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                 WorkId::Send { qp, .. } | WorkId::Slot { qp, .. } if let Err(status) = result => {
                     endpoints.of(qp).fail_qp(btl, qp, status);
                 }
-                WorkId::Send { qp, unsignaled: it } => endpoints.of(qp).complete_send(btl, qp, it),
+                WorkId::Send { qp, unsignaled, is_read } => {
+                    endpoints.of(qp).complete_send(btl, qp, unsignaled, is_read);
+                }
                 WorkId::Slot { qp, slot } => {
                     btl.complete_slot(slot);
                     endpoints.of(qp).unblock(btl);

@@ -8,7 +8,7 @@ mod events;
 mod loans;
 
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::{sync::Arc, sync::OnceLock, time::Duration};
+use std::{mem, sync::Arc, sync::OnceLock, time::Duration};
 
 use derive_where::derive_where;
 use rustc_hash::FxHashMap;
@@ -20,15 +20,22 @@ use super::{endpoint::*, qp::eager_rdma::RingReader, qp::*, rail::*, wire::*, *}
 pub struct DataPath<F: Fabric, C: Client> {
     /// Their queue pairs are destroyed before the rails' queues and buffers.
     endpoints: Endpoints<F, C>,
-    /// Each with its rail.
-    pub cqs: Vec<(usize, F::Cq)>,
+    /// Each with its rail. Progress polls the first `polled_cqs`.
+    cqs: Vec<(usize, F::Cq)>,
+    polled_cqs: usize,
     pub btl: Btl<F, C>,
     loans: Loans,
 }
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn new(btl: Btl<F, C>, readers: Arc<Readers>) -> Self {
-        Self { endpoints: Endpoints::default(), cqs: Vec::new(), btl, loans: Loans::new(readers) }
+        Self {
+            endpoints: Endpoints::default(),
+            cqs: Vec::new(),
+            polled_cqs: 0,
+            btl,
+            loans: Loans::new(readers),
+        }
     }
 
     #[inline(always)]
@@ -134,6 +141,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                     self.endpoints.qp(id).into_iter().for_each(|qp| qp.unlist(self.btl.rail(id)));
                 }
             }
+            Notice::Busy(id) => self.btl.add_task(Task::GrowReceives(id)),
             Notice::Empty(class) => self.btl.add_task(Task::Grow(rail, class)),
         }
     }
@@ -182,6 +190,9 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.resume_poll();
         self.btl.coalescer.is_in_tick = false;
         if self.btl.stalled > 0 {
+            while let Some(id) = self.btl.ticked.pop() {
+                self.endpoints.get(id).tick(&mut self.btl);
+            }
             self.serve(None);
             // Records may bring credits.
             for id in self.btl.rings.open_ids() {
@@ -207,12 +218,35 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Takes the buffer, unless the queue pair has closed meanwhile.
     pub fn offer_ring(&mut self, id: QpId, buffer: &mut Vec<F::Buffer>, has_checksum: bool) {
         let Some(qp) = self.endpoints.qp(id).filter(|qp| qp.is_live()) else { return };
-        let (ring_bytes, sequence) = (self.btl.config.ring_bytes, qp.sends_received() as u16);
-        let reader = RingReader::new(buffer.remove(0), ring_bytes, has_checksum, sequence);
+        let count = qp.count().take().expect("a queue pair has one ring");
+        let reader =
+            RingReader::new(buffer.remove(0), self.btl.config.ring_bytes, has_checksum, count);
         qp.queue(Pending::Control(Control::RingOffer(reader.offer()), Purpose::None));
         let endpoint = Arc::clone(self.endpoints.handle(id.endpoint()));
         self.btl.rings.hot.push(Box::new(Ring { reader, qp: id, endpoint, empty_polls: 0 }));
         self.with_endpoint(id, |endpoint, btl| endpoint.schedule(btl));
+    }
+
+    /// Takes the buffers, unless the queue pair has closed meanwhile.
+    pub fn grow_receives(&mut self, id: QpId, buffers: &mut Vec<F::Buffer>) {
+        let whole = *self.btl.config.queue_of(id.role()).expect("it carries messages");
+        let grow =
+            |qp: &mut Qp<F>, rail: &mut Rail<F>| qp.grow_receives(rail, &whole, mem::take(buffers));
+        self.with_endpoint(id, |endpoint, btl| endpoint.with_qp(btl, id, grow));
+    }
+
+    /// Gives up all that a lost rail has, for the caller to drop without the lock.
+    pub fn take_rail(
+        &mut self,
+        rail: usize,
+        pinned_bytes: usize,
+    ) -> (Vec<(usize, F::Cq)>, Rail<F>) {
+        self.btl.counters.pinned_bytes -= pinned_bytes as u64;
+        self.polled_cqs -= self.cqs[..self.polled_cqs].iter().filter(|it| it.0 == rail).count();
+        (
+            self.cqs.extract_if(.., |it| it.0 == rail).collect(),
+            self.btl.rails[rail].take_resources(),
+        )
     }
 
     /// Gives up a queue pair that has stopped, unless a frame of its has yet to be read.

@@ -38,6 +38,8 @@ pub enum Report<C: Client> {
     Rma(C::Cookie, Outcome),
     /// It comes before the outcomes that it causes.
     Failure(Box<Failure>),
+    /// A peer's connection is being made again. It must be answered with `Transport::recover`.
+    Recovering(EndpointId, Name),
     /// A registration of the transport's own has failed: idle cached ones should make way.
     MemoryWanted,
 }
@@ -49,6 +51,9 @@ pub enum Task {
     /// A rail and a class of its send buffers.
     Grow(usize, usize),
     OfferRing(QpId),
+    GrowReceives(QpId),
+    /// Software atomics are in use, so progress should not leave them to this thread.
+    PollServiceCqs,
     RailLost(usize, Fault),
     /// Something is held or stalled, and must move on even if the application makes no call.
     Tick,
@@ -69,17 +74,21 @@ pub struct Btl<F: Fabric, C: Client> {
     /// The bytes that puts and gets have moved over each rail.
     pub rma_bytes: [u64; MAX_RAILS],
     pub coalescer: Coalescer,
-    pub slots: Slots<C::Cookie>,
+    pub slots: Slots<F, C::Cookie>,
 
     pub reports: VecDeque<Report<C>>,
     pub losses: Vec<Loss>,
+    pub news: News,
     /// Endpoints that may be able to post something.
     pub runnable: VecDeque<EndpointId>,
+    /// Endpoints that are run at the next tick.
+    pub ticked: Vec<EndpointId>,
     /// Endpoints that wait for a completion, a credit or a connection.
     pub stalled: usize,
     /// Queue pairs that are wanted or have not been stopped.
     pub connections: usize,
     pub is_closing: bool,
+    pub uses_software_atomics: bool,
 
     host: Option<F::Host>,
     tasks: VecDeque<Task>,
@@ -95,9 +104,10 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         let ports: Vec<Port> = capabilities.iter().map(|rail| rail.port).collect();
         // Two devices' atomics are not atomic with each other, and not every peer may reach any one.
         let has_atomics = |it: &Capabilities| it.atomics && it.port.device == ports[0].device;
+        let prefers_cpu = config.software_atomics.unwrap_or(config.recovery_timeout.is_some());
         let modex_entry = ModexEntry {
             token,
-            software_atomics: config.software_atomics || !capabilities.iter().all(has_atomics),
+            software_atomics: prefers_cpu || !capabilities.iter().all(has_atomics),
             queue_bytes: config.queues.iter().map(|queue| queue.message_bytes as u32).collect(),
             ports,
         };
@@ -117,6 +127,19 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     /// Without those of budgets that have not been taken back.
     pub fn messages_sent(&self) -> u64 {
         self.rails.iter().map(Rail::messages_sent).sum()
+    }
+
+    /// Whether a queue pair that was accepted, and never confirmed, may be closed. The peer may be using
+    /// it all the same, and must be able to recover.
+    pub fn may_drop_reply(&self, id: QpId) -> bool {
+        self.config.recovery_timeout.is_some()
+            && (!id.is_rma() || self.modex_entry.software_atomics)
+    }
+
+    pub fn note_software_atomic(&mut self) {
+        if !mem::replace(&mut self.uses_software_atomics, true) {
+            self.add_task(Task::PollServiceCqs);
+        }
     }
 
     pub fn add_task(&mut self, task: Task) {

@@ -4,11 +4,21 @@ use super::*;
 
 impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Takes the completion of a request that had `unsignaled` ones before it.
-    pub fn complete_send(&mut self, btl: &mut Btl<F, C>, id: QpId, unsignaled: u32) {
-        match self.qps.get_live(id).map(|qp| qp.complete_send(btl.rail(id), unsignaled)) {
-            Some(Purpose::Stripe(key)) => self.rma.finish_stripe(btl, key),
-            Some(Purpose::Disconnect) => self.close_qp(btl, id),
-            _ => {}
+    pub fn complete_send(&mut self, btl: &mut Btl<F, C>, id: QpId, unsignaled: u16, is_read: bool) {
+        let mut next = Some(unsignaled);
+        while let Some((qp, unsignaled)) = self.qps.get_live(id).zip(next) {
+            if !is_read && qp.keep_if_early() {
+                break;
+            }
+            let purpose = qp.complete_send(btl.rail(id), unsignaled);
+            next = qp.take_early();
+            match purpose {
+                Purpose::Stripe => self.rma.finish_stripe(btl, id.role()),
+                Purpose::Disconnect if !id.is_rma() => {
+                    self.interrupt(btl, id, Ending::Planned { has_arrived: true })
+                }
+                _ => {}
+            }
         }
         self.unblock(btl);
     }
@@ -41,7 +51,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     #[inline(never)]
     fn note_rare(&mut self, btl: &mut Btl<F, C>, (id, place): (QpId, Place), received: Receipt) {
         if received.is_ok() {
-            self.open_qp(btl, id);
+            self.on_ready(btl, id);
         }
         let Some(control) = received.transpose() else {
             let threshold = btl.config.eager_rdma_threshold.max(1);
@@ -57,30 +67,39 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         // bound on the reserve counts on that.
         let taken = control.and_then(|control| self.take_control(btl, id, control));
         taken.unwrap_or_else(|fault| self.fail_qp(btl, id, fault));
-        self.qps.get(id).expect("it is not destroyed").release(btl.rail(id), place, false);
+        let qp = self.qps.get(id).expect("it is not destroyed");
+        qp.release(btl.rail(id), place, false);
+        if qp.post_pending(btl.rail(id)).is_err() {
+            self.schedule(btl);
+        }
     }
 
     fn take_control(&mut self, btl: &mut Btl<F, C>, id: QpId, control: Control) -> Result<()> {
-        let qp = self.qps.get(id).expect("it has just received");
+        // Opening it may have shown that the peer is lost.
+        let Some(qp) = self.qps.get_live(id) else { return Ok(()) };
         qp.take_back_budget(btl.rail(id));
         match (control, id.role()) {
             (Control::ReadyToReceive, _) => {}
             (Control::Credits(receives, ring_units), Role::Messages { .. }) => {
                 qp.add_credits(btl.rail(id), (receives.into(), ring_units as usize));
             }
+            (Control::MoreReceives(count), Role::Messages { .. }) => qp.add_receives(count)?,
+            (Control::Evict(count), _) => self.hear_eviction(btl, id, count),
             (Control::RingOffer(it), Role::FIRST) => qp.accept_ring(it, btl.config.eager_rdma)?,
             (Control::Disconnect, Role::Messages { .. }) => {
                 self.close_qp(btl, id);
                 self.on_departure(btl);
             }
-            (Control::Atomic(at, atomic), Role::Rma { .. }) => {
+            (Control::Atomic(at, atomic, number), Role::Rma { .. }) => {
                 if !btl.modex_entry.software_atomics || qp.pending() > SERVICE_DEPTH {
                     return Err(WireError::Bad("atomic request").into());
                 }
-                btl.counters.atomics_served += 1;
-                let old = btl.host().apply_atomic(id.rail(), at, atomic);
+                btl.note_software_atomic();
+                let old = self.rma.serve(number, || {
+                    btl.counters.atomics_served += 1;
+                    btl.host().apply_atomic(id.rail(), at, atomic)
+                });
                 qp.queue(Pending::Control(Control::AtomicReply(old), Purpose::None));
-                self.schedule(btl);
             }
             (Control::AtomicReply(it), Role::Rma { .. }) => self.rma.take_reply(btl, qp, it)?,
             _ => return Err(WireError::Bad("control frame").into()),

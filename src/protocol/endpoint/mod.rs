@@ -8,7 +8,10 @@ mod closing;
 mod coalescer;
 mod completions;
 mod connecting;
+mod eviction;
+mod news;
 mod qps;
+mod recovery;
 mod rings;
 mod rma;
 mod routes;
@@ -21,8 +24,10 @@ use std::{array, collections::VecDeque, mem, ops::Range, time::Duration};
 use derive_where::derive_where;
 use slab::Slab;
 
-pub use self::{btl::*, connecting::Needs, rings::*, rma::*, routes::*, slots::*};
-use self::{coalescer::*, qps::Qps, stream::Stream};
+pub use self::{
+    btl::*, connecting::Needs, connecting::Want, rings::*, rma::*, routes::*, slots::*,
+};
+use self::{coalescer::*, news::News, qps::Qps, recovery::*, stream::Stream};
 use super::{pairing::Pair, qp::eager_rdma::RingReader, qp::*, rail::Rail, wire::*, *};
 use crate::lock::Lock;
 
@@ -51,6 +56,7 @@ pub struct Endpoint<F: Fabric, C: Client> {
     qps: Qps<F>,
     stream: Stream<F, C>,
     rma: Rma<F, C>,
+    predecessors: Vec<Predecessor>,
     id: EndpointId,
     name: Name,
     /// Once its modex entry has been read, and while it is alive.
@@ -61,6 +67,10 @@ pub struct Endpoint<F: Fabric, C: Client> {
     wanted: Vec<Role>,
     is_runnable: bool,
     is_stalled: bool,
+    awaits_tick: bool,
+    /// Whether the layer above has yet to answer a report of its recovery.
+    is_reported: bool,
+    failbacks: u8,
 
     health: Health,
     /// The lower half of its token, once known.
@@ -72,6 +82,7 @@ pub struct Endpoint<F: Fabric, C: Client> {
     was_ever_connected: bool,
     /// Whether closing has put ordering reads behind the last messages.
     has_last_reads: bool,
+    has_said_disconnect: bool,
 }
 
 impl<F: Fabric, C: Client> Endpoint<F, C> {
@@ -87,18 +98,17 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.qps.get(id)
     }
 
-    pub fn target(&self) -> Option<&Target<F>> {
-        self.target.as_ref()
+    pub fn target(&mut self) -> Option<&mut Target<F>> {
+        self.target.as_mut()
     }
 
     pub fn unfinished_rma(&self, btl: &mut Btl<F, C>) -> usize {
-        self.rma.unfinished()
-            + btl.slots.in_flight().filter(|it| it.0.endpoint() == self.id).count()
+        self.rma.unfinished() + btl.slots.in_flight().filter(|id| id.endpoint() == self.id).count()
     }
 
     /// Whether work that was accepted has yet to be posted or to finish.
     fn has_work(&self, btl: &mut Btl<F, C>) -> bool {
-        !self.stream.is_empty() || self.unfinished_rma(btl) > 0
+        self.stream.has_unposted() || self.unfinished_rma(btl) > 0
     }
 
     /// One line for the endpoint and one for each queue pair, if it is in use.
@@ -130,9 +140,9 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if operation.action.bytes() == 0 {
             return btl.reports.push_back(Report::Rma(cookie, Outcome::Done));
         }
-        let routes = atomic.filter(|_| is_atomic).map_or(&all[..], |index| &all[index..=index]);
-        self.rma.queue(routes, operation, cookie);
-        self.run(btl);
+        let homes = atomic.filter(|_| is_atomic).map_or(0..all.len(), |index| index..index + 1);
+        self.rma.queue(homes.clone(), operation, cookie);
+        self.post_rma(btl, homes);
         if self.target.is_none() && self.name != btl.name {
             self.target = self.find_target();
         }
@@ -141,12 +151,12 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Only with one route, and on a link whose completions prove that a write was placed.
     fn find_target(&mut self) -> Option<Target<F>> {
         let routes = self.routes.as_ref()?;
-        let [Route { rail, remote, .. }] = routes.all[..] else { return None };
-        let has_atomics = routes.atomic.is_some() && !routes.software_atomics;
-        let qp = self.qps.open(Role::Rma { rail: rail as u8 }).ok()?;
+        let [Route { remote, .. }] = routes.all[..] else { return None };
+        let qp = self.qps.open(Role::Rma { route: 0 }).ok()?;
         let (handle, id, terms) = (qp.handle().clone(), qp.id(), *qp.terms());
-        let target = Target { handle, id, remote, terms, has_atomics };
-        (!terms.link.completes_locally()).then_some(target)
+        let (rail, first_slot) = (id.rail(), WorkId::Slot { qp: id, slot: 0 }.encode());
+        let target = Target { handle, id, rail, first_slot, remote, terms, uses: 0 };
+        (!terms.link.completes_locally() && qp.eviction().is_none()).then_some(target)
     }
 
     /// Has the endpoint run at the next chance.
@@ -172,16 +182,26 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.stall_on(btl, pending);
         let messages = self.post_messages(btl);
         self.stall_on(btl, messages);
-        for index in 0..self.routes.as_ref().map_or(0, |routes| routes.all.len()) {
-            let routes = self.routes.as_ref().expect("only a failure takes them");
-            let stripes = self.rma.post(btl, &mut self.qps, (routes, index));
-            self.stall_on(btl, stripes);
-        }
+        self.post_rma(btl, 0..self.routes.as_ref().map_or(0, |routes| routes.all.len()));
+        let evictions = self.continue_evicting(btl);
+        self.stall_on(btl, evictions);
         if !self.is_stalled && self.qps.live().any(|qp| qp.pending() > 0) {
             self.schedule(btl);
         }
         if btl.is_closing {
             self.continue_closing(btl);
+            // A slot's completion does not run its endpoint.
+            if self.unfinished_rma(btl) > 0 {
+                self.stall_on(btl, Err(Wait::Tick));
+            }
+        }
+    }
+
+    fn post_rma(&mut self, btl: &mut Btl<F, C>, homes: Range<usize>) {
+        for home in homes {
+            let routes = self.routes.as_ref().expect("only a failure takes them");
+            let stripes = self.rma.post(btl, &mut self.qps, (routes, home));
+            self.stall_on(btl, stripes);
         }
     }
 
@@ -190,8 +210,16 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         btl.ask_for_tick();
         btl.stalled += usize::from(!mem::replace(&mut self.is_stalled, true));
         btl.counters.credit_stalls += u64::from(wait == Wait::Credit);
-        if let Wait::Connection(role) = wait {
-            self.want(btl, role);
+        match wait {
+            Wait::Connection(role) => self.want(btl, role),
+            Wait::Tick if !mem::replace(&mut self.awaits_tick, true) => btl.ticked.push(self.id),
+            _ => {}
         }
+    }
+
+    pub fn tick(&mut self, btl: &mut Btl<F, C>) {
+        self.awaits_tick = false;
+        self.qps.live().for_each(Qp::note_tick);
+        self.schedule(btl);
     }
 }

@@ -2,8 +2,8 @@
 
 use super::*;
 
-/// Each is with the role in which the endpoint sends on it. One that is closing has none, and nor
-/// has the passive end of a process's connection to itself.
+/// Each is with the role in which the endpoint sends on it. One that is closing or was evicted has none,
+/// and nor has the passive end of a process's connection to itself.
 #[derive_where(Default)]
 pub struct Qps<F: Fabric>(pub(super) Vec<(Option<Role>, Qp<F>)>);
 
@@ -30,6 +30,10 @@ impl<F: Fabric> Qps<F> {
 
     pub fn in_role(&mut self, role: Role) -> Option<&mut Qp<F>> {
         self.0.iter_mut().find(|(other, _)| *other == Some(role)).map(|(_, qp)| qp)
+    }
+
+    pub fn leave_role(&mut self, id: QpId) {
+        self.0.iter_mut().filter(|(_, qp)| qp.id() == id).for_each(|(role, _)| *role = None);
     }
 
     pub fn open(&mut self, role: Role) -> Result<&mut Qp<F>, Wait> {

@@ -31,6 +31,12 @@ impl<F: Fabric> Rings<F> {
         Some(&mut self.hot.iter_mut().chain(&mut self.cold).find(|ring| ring.qp == qp)?.reader)
     }
 
+    /// Of a ring in any state.
+    pub fn count_of(&self, qp: QpId) -> Option<&Count<F::Buffer>> {
+        let mut rings = self.hot.iter().chain(&self.cold).chain(&self.closed);
+        Some(&rings.find(|ring| ring.qp == qp)?.reader.count)
+    }
+
     pub fn close(&mut self, qp: QpId) {
         self.closed.extend(self.hot.extract_if(.., |ring| ring.qp == qp));
         self.closed.extend(self.cold.extract_if(.., |ring| ring.qp == qp));

@@ -9,14 +9,16 @@ pub struct Route {
     /// The port's place in the modex entry, and so the place of its key in a registration handle.
     pub remote: usize,
     pub port: Port,
+    /// Whether a connection has broken on it, so that the others are tried first.
+    pub is_suspect: bool,
 }
 
 #[derive(Clone)]
 pub struct Routes {
     pub token: u64,
     pub software_atomics: bool,
-    /// The first carries the messages.
-    pub(super) all: Vec<Route>,
+    /// In the same order at both ends. The first is the home of the messages.
+    pub all: Vec<Route>,
     /// The one that atomics take. None if the peer's device does them and no port here can ask.
     pub(super) atomic: Option<usize>,
 }
@@ -25,7 +27,12 @@ impl Routes {
     pub fn new<F: Fabric>(btl: &Btl<F, impl Client>, name: Name, it: &ModexEntry) -> Result<Self> {
         let &ModexEntry { token, software_atomics, ref ports, .. } = it;
         let pairs = pairing::pair((btl.name, &btl.modex_entry), (name, it))?;
-        let route = |&Pair { local, remote }| Route { rail: local, remote, port: ports[remote] };
+        let route = |&Pair { local, remote }| Route {
+            rail: local,
+            remote,
+            port: ports[remote],
+            is_suspect: false,
+        };
         let can_ask = |pair: &Pair| software_atomics || btl.capabilities[pair.local].atomics;
         let atomic = pairs.iter().position(can_ask);
         Ok(Self { token, software_atomics, all: pairs.iter().map(route).collect(), atomic })
@@ -33,15 +40,5 @@ impl Routes {
 
     pub fn on_rail(&self, rail: usize) -> Option<&Route> {
         self.all.iter().find(|route| route.rail == rail)
-    }
-
-    pub fn of(&self, role: Role) -> Option<&Route> {
-        if let Role::Rma { rail } = role { self.on_rail(rail.into()) } else { self.all.first() }
-    }
-
-    /// The place of the route that `role` takes, if that route only adds bandwidth.
-    pub fn extra(&self, role: Role) -> Option<usize> {
-        let index = self.all.iter().position(|route| role == Role::Rma { rail: route.rail as u8 });
-        index.filter(|&index| index > self.atomic.unwrap_or(0))
     }
 }

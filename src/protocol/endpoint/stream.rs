@@ -13,6 +13,10 @@ const MESSAGES_PER_ORDERING_READ: u64 = 4096;
 pub(super) struct Stream<F: Fabric, C: Client> {
     pub fast_path: Arc<Lock<FastPath<F>>>,
     hold: Option<Hold>,
+    /// A bit for each queue whose last queue pair left frames uncounted. Nothing may overtake those.
+    interrupted: u8,
+    /// Frames that the peer turned out to lack. They go first.
+    replays: VecDeque<Replay>,
     /// A frame that takes no more messages, and goes before the backlog.
     released: Option<Coalesced>,
     /// Messages that wait in ordinary memory, each with its tag.
@@ -23,9 +27,30 @@ pub(super) struct Stream<F: Fabric, C: Client> {
 }
 
 impl<F: Fabric, C: Client> Stream<F, C> {
-    /// Whether every message that was accepted is with the device.
-    pub fn is_empty(&self) -> bool {
-        self.hold.is_none() && self.released.is_none() && self.backlog.is_empty()
+    /// Whether a message that was accepted is not with the device.
+    pub fn has_unposted(&self) -> bool {
+        self.hold.is_some()
+            || self.released.is_some()
+            || self.backlog.len() + self.replays.len() > 0
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted != 0
+    }
+
+    pub fn set_interrupted(&mut self, role: Role, is_interrupted: bool) {
+        if let Role::Messages { queue } = role {
+            self.interrupted = self.interrupted & !(1 << queue) | u8::from(is_interrupted) << queue;
+        }
+    }
+
+    pub fn forget_interruptions(&mut self) {
+        self.interrupted = 0;
+    }
+
+    /// These were sent before any that still wait to be sent again.
+    pub fn replay_first(&mut self, frames: Vec<Replay>) {
+        frames.into_iter().rev().for_each(|frame| self.replays.push_front(frame));
     }
 
     /// Moves the backlog's first messages into one frame, and says whether they could share one.
@@ -51,7 +76,8 @@ impl<F: Fabric, C: Client> Stream<F, C> {
     /// Gives up every message that has not been posted.
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome) {
         self.fast_path.lock().held = None;
-        (self.hold, self.released, self.ordered_messages) = (None, None, 0);
+        (self.hold, self.released, self.ordered_messages, self.interrupted, self.replays) =
+            Default::default();
         (0..self.backlog.len()).for_each(|_| self.report_first(btl, outcome));
     }
 }
@@ -67,7 +93,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if earlier.is_some() {
             self.release_held(btl);
         }
-        if self.health != Health::Alive || !self.stream.is_empty() || self.is_due_for_reads(btl) {
+        // Whoever has sent must be able to connect again, and so needs the modex entry.
+        let is_ready =
+            self.health == Health::Alive && self.is_resolved && !self.stream.is_interrupted();
+        if !is_ready || self.stream.has_unposted() || self.is_due_for_reads(btl) {
             return false;
         }
         let is_in_burst = burst > btl.config.coalescing_threshold.into();
@@ -85,9 +114,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     fn threshold(&mut self, btl: &mut Btl<F, C>) -> u64 {
         let Ok(first) = self.qps.open(Role::FIRST) else { return u64::MAX };
         first.take_back_budget(btl.rail(first.id()));
-        // A frame that grows may need another queue's connection, and so the modex entry.
-        let may_grow = self.routes.is_some() || btl.config.queues.len() == 1;
-        if may_grow { btl.coalescer.threshold(&btl.config, btl.messages_sent()) } else { u64::MAX }
+        btl.coalescer.threshold(&btl.config, btl.messages_sent())
     }
 
     #[inline(never)]
@@ -127,7 +154,29 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         btl.coalescer.judge(hold, messages, end_ns, btl.messages_sent());
     }
 
+    #[cold]
+    fn post_replays(&mut self, btl: &mut Btl<F, C>) -> Posted {
+        if self.stream.is_interrupted() {
+            let role = Role::Messages { queue: self.stream.interrupted.trailing_zeros() as u8 };
+            return if self.stream.has_unposted() { Err(Wait::Connection(role)) } else { Ok(()) };
+        }
+        while !self.stream.replays.is_empty() {
+            if self.is_due_for_reads(btl) {
+                self.post_ordering_reads(btl)?;
+            }
+            let (tag, payload) = &self.stream.replays[0];
+            let messages = coalesced::count(&payload[..], *tag, 0).into();
+            post_later(&mut self.qps, btl, (*tag, messages, [payload, &[]]))?;
+            btl.counters.replayed_frames += 1;
+            self.stream.replays.pop_front();
+        }
+        Ok(())
+    }
+
     fn post_released(&mut self, btl: &mut Btl<F, C>) -> Posted {
+        if self.stream.is_interrupted() || !self.stream.replays.is_empty() {
+            self.post_replays(btl)?;
+        }
         let Some(frame) = &mut self.stream.released else { return Ok(()) };
         let (messages, message_bytes) = (frame.messages(), frame.message_bytes());
         let (tag, bytes) = frame.finish();

@@ -9,11 +9,15 @@ use super::*;
 
 /// Software atomics that one queue pair may have unanswered.
 pub const ATOMIC_WINDOW: usize = 8;
-/// An RMA queue pair's receives: the peer's requests, the replies to ours, and a ready-to-receive.
-pub const SERVICE_DEPTH: usize = 2 * ATOMIC_WINDOW + 1;
+/// An RMA queue pair's receives: the peer's requests, the replies to ours, a ready-to-receive and
+/// an eviction.
+pub const SERVICE_DEPTH: usize = 2 * ATOMIC_WINDOW + 2;
 /// For the other control messages that can be unread at once: a ring offer, two updates for half a
-/// ring each, and the disconnect. A ready-to-receive is read before any but the last can be sent.
-pub const CONTROL_RESERVE: usize = 4;
+/// ring each, the queue's growth, and the disconnect or the eviction. A ready-to-receive is read before
+/// any but the last can be sent.
+pub const CONTROL_RESERVE: usize = 5;
+/// A queue asks to grow after this many frames, and again after each doubling of that.
+const FRAMES_UNTIL_GROWTH: u32 = 8;
 /// Taking credits ends the peer's budget, so fewer ring units than this wait for more.
 const MIN_PIGGYBACKED_UNITS: usize = UNITS / 8;
 
@@ -28,6 +32,9 @@ pub(super) struct CreditAccount {
     pub available: usize,
     /// The depth of such a queue, or 0.
     pub limit: usize,
+    /// The buffers that the peer keeps for updates.
+    reserve: usize,
+    frames: u32,
     owed: usize,
     threshold: usize,
     refill_batch: usize,
@@ -37,13 +44,45 @@ pub(super) struct CreditAccount {
 impl CreditAccount {
     pub fn new(ours: Option<&QueueSpec>, theirs: &QpInfo) -> Self {
         let (limit, reserve) = (theirs.credits.get().into(), theirs.reserve.get().into());
-        let (mut threshold, refill_batch) = (usize::MAX, ours.map_or(1, |it| it.refill_batch));
-        if let Some(&QueueSpec { sharing: Sharing::PerPeer { window, .. }, depth, .. }) = ours {
-            let least = if reserve == 0 { 1 } else { depth.div_ceil(reserve) };
-            threshold = window.max(least).min(depth);
-        }
         let available = if limit == 0 { usize::MAX } else { limit };
-        Self { available, limit, owed: 0, threshold, refill_batch, owed_ring_units: 0 }
+        let (frames, owed, owed_ring_units) = Default::default();
+        let (threshold, refill_batch) = (usize::MAX, 1);
+        let mut account = Self {
+            available,
+            limit,
+            reserve,
+            frames,
+            owed,
+            threshold,
+            refill_batch,
+            owed_ring_units,
+        };
+        ours.inspect(|queue| account.set_queue(queue));
+        account
+    }
+
+    /// Takes this end's queue, as it is from now on.
+    pub fn set_queue(&mut self, &QueueSpec { sharing, depth, refill_batch, .. }: &QueueSpec) {
+        self.refill_batch = refill_batch;
+        if let Sharing::PerPeer { window, .. } = sharing {
+            let least = if self.reserve == 0 { 1 } else { depth.div_ceil(self.reserve) };
+            self.threshold = window.max(least).min(depth);
+        }
+    }
+
+    /// Counts a frame that a per-peer queue has taken.
+    pub fn is_due_to_grow(&mut self) -> bool {
+        self.frames = self.frames.saturating_add(1);
+        self.frames >= FRAMES_UNTIL_GROWTH && self.frames.is_power_of_two()
+    }
+
+    /// The peer's queue has grown.
+    pub fn raise_limit(&mut self, count: usize) -> Result<(), WireError> {
+        if self.limit == 0 || self.limit + count > MAX_QUEUE_DEPTH {
+            return Err(WireError::Bad("receive credit"));
+        }
+        self.limit += count;
+        self.add(count)
     }
 
     pub fn add(&mut self, count: usize) -> Result<(), WireError> {

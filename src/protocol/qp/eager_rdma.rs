@@ -96,15 +96,15 @@ pub struct RingReader<B> {
     /// Positions, as at the sender's end.
     consumed: u64,
     cleared: u64,
-    /// The sequence number of the queue pair's next frame, whether that comes here or by SEND.
-    pub sequence: u16,
+    /// The queue pair's, for the frames that come by SEND too.
+    pub count: Count<B>,
 }
 
 impl<B: Buffer> RingReader<B> {
     /// `buffer` is zeroed, and has [`buffer_bytes`] for `ring_bytes`.
-    pub fn new(buffer: B, ring_bytes: usize, has_checksum: bool, sequence: u16) -> Self {
+    pub fn new(buffer: B, ring_bytes: usize, has_checksum: bool, count: Count<B>) -> Self {
         let shape = Shape::new(ring_bytes, has_checksum);
-        Self { shape, buffer, consumed: 0, cleared: 0, sequence }
+        Self { shape, buffer, consumed: 0, cleared: 0, count }
     }
 
     pub fn offer(&self) -> RingOffer {
@@ -136,10 +136,10 @@ impl<B: Buffer> RingReader<B> {
     pub fn take(&mut self) -> Option<(Header, Range<usize>)> {
         let (start, has_checksum) = (self.shape.offset(self.consumed), self.shape.has_checksum);
         let (header, bytes) = record::read(&self.buffer, start, has_checksum, |it| self.fits(it))?;
-        if header.sequence != self.sequence {
+        if header.sequence != self.count.frames() {
             return None;
         }
-        self.sequence = self.sequence.wrapping_add(1);
+        self.count.add_frame();
         self.consumed += record::stride_bytes(bytes) as u64;
         Some((header, start + PAYLOAD_OFFSET..start + PAYLOAD_OFFSET + bytes))
     }

@@ -9,6 +9,8 @@ use super::*;
 
 /// The longest message that a budget covers. A byte's range spares every check of an index.
 pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
+/// The room that the fast path needs in a chunk, with nothing checked but each part's length.
+const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
 /// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
 const BUDGETS_PER_RAIL: usize = 32;
 
@@ -21,13 +23,14 @@ struct Budget {
     max_burst: u64,
     sequence: u16,
     ring: Option<RingWriter>,
+    /// The log's.
+    chunk: Chunk,
     /// Why the last send failed.
     error: Option<DeviceError>,
 }
 
 #[repr(C, align(64))]
 pub struct FastPath<F: Fabric> {
-    frame: [u8; frame::buffer_bytes(2 * MAX_BUDGET_BYTES)],
     budget: Budget,
     /// With the identifier of its unsignaled requests.
     queue_pair: Option<(F::QueuePair, u64)>,
@@ -41,7 +44,7 @@ pub struct FastPath<F: Fabric> {
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
         let (budget, burst, burst_epoch) = Default::default();
-        Self { frame: [0; _], budget, queue_pair: None, burst, burst_epoch, held: None }
+        Self { budget, queue_pair: None, burst, burst_epoch, held: None }
     }
 }
 
@@ -63,14 +66,18 @@ impl<F: Fabric> FastPath<F> {
         if budget.sends == 0 || burst > budget.max_burst || bytes > budget.max_bytes.into() {
             return false;
         }
+        let Some(frame) = budget.chunk.push(FRAME_BYTES, bytes) else {
+            return false;
+        };
         (self.burst, self.burst_epoch) = (burst, epoch);
         let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
 
-        let (frame, sequence) = (&mut self.frame[..], budget.sequence);
+        let sequence = budget.sequence;
         (budget.sends, budget.sequence) = (budget.sends - 1, sequence.wrapping_add(1));
         if budget.ring.as_ref().is_some_and(RingWriter::has_checksum) {
             record::zero_last_line(frame, bytes);
         }
+        Chunk::label(frame, bytes, budget.ring.is_some());
         frame.write_parts(PAYLOAD_OFFSET, parts);
         let header = Header { sequence, tag, credits: Credits::NONE };
         let post = |operation, bytes: &[u8]| {
@@ -111,12 +118,13 @@ impl<F: Fabric> Drop for Served<F> {
 
 impl<F: Fabric> Qp<F> {
     pub fn serve(&mut self, fast_path: Arc<Lock<FastPath<F>>>) {
-        let id = WorkId::Send { qp: self.id, unsignaled: 0 }.encode();
+        let id = WorkId::Send { qp: self.id, unsignaled: 0, is_read: false }.encode();
         fast_path.lock().queue_pair = Some((self.handle.clone(), id));
         self.served = Some(Served(fast_path));
     }
 
-    /// Lets the fast path send messages of up to `max_bytes` until one must be signaled.
+    /// Lets the fast path send messages of up to `max_bytes` until one must be signaled, or be
+    /// followed by a read of the count.
     pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
         let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
         let room_bytes = self.terms.inline_bytes.checked_sub(self.framing_bytes(true));
@@ -124,11 +132,15 @@ impl<F: Fabric> Qp<F> {
         let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(MAX_BUDGET_BYTES);
         let credits = ring.map_or(self.credits.available, records);
         let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
-        self.outgoing.granted = self.queue.room_unsignaled(ring.is_none()).min(credits).min(cqes);
+        let frames = usize::from(self.log.frames_until_read(sequence)).saturating_sub(1);
+        self.outgoing.granted =
+            self.queue.room_unsignaled(ring.is_none()).min(credits).min(cqes).min(frames);
         if let sends @ 1.. = self.outgoing.granted as u32 {
             let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
+            self.log.reserve(rail, sequence, FRAME_BYTES);
+            let chunk = mem::take(&mut self.log.chunk);
             served.0.lock().budget =
-                Budget { sends, max_bytes, max_burst, sequence, ring, error: None };
+                Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
             // One more is for the no-op that may have to follow them.
             rail.take_cqes(self.outgoing.granted + 1);
             self.list(rail);
@@ -144,11 +156,12 @@ impl<F: Fabric> Qp<F> {
     #[inline(never)]
     fn enter_budget(&mut self, rail: &mut Rail<F>) {
         let Served(it) = self.served.as_ref().expect("a budget has its fast path");
-        let Budget { sends: left, sequence, ring, error, .. } = mem::take(&mut it.lock().budget);
+        let Budget { sends: left, sequence, ring, chunk, error, .. } =
+            mem::take(&mut it.lock().budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
         let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
         rail.give_cqes(left as usize + usize::from(!starts_batch));
-        (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring);
+        (self.outgoing.sequence, self.outgoing.ring, self.log.chunk) = (sequence, ring, chunk);
         self.queue.add_requests(sends, ring.is_none());
         self.credits.available -= if ring.is_none() { sends } else { 0 };
         self.outgoing.messages += sends as u64;

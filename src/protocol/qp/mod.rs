@@ -3,20 +3,26 @@
 //! A fault is only noted here, and its rail told. The endpoint decides later what it means, so no
 //! queue pair disappears under the code that is using it.
 
+mod chunk;
+mod count;
 mod credits;
 pub mod eager_rdma;
 mod fast_path;
+mod log;
 mod post;
 mod receive;
 mod send;
 mod send_queue;
 
-use std::{collections::VecDeque, hint::cold_path, mem, ops::Range, sync::Arc, time::Duration};
+use std::{collections::VecDeque, hint::cold_path, iter, mem};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use derive_where::derive_where;
 
-use self::eager_rdma::{RingReader, RingWriter, UNITS};
-pub use self::{credits::*, fast_path::*, post::*, receive::*, send::*, send_queue::*};
+use self::{chunk::Chunk, eager_rdma::RingReader, eager_rdma::RingWriter, eager_rdma::UNITS};
+pub use self::{
+    count::*, credits::*, fast_path::*, log::*, post::*, receive::*, send::*, send_queue::*,
+};
 use super::{rail::*, wire::*, *};
 use crate::lock::Lock;
 
@@ -38,19 +44,33 @@ pub enum State {
 pub struct Unconnected<F: Fabric> {
     pub handle: F::QueuePair,
     pub link: Link,
+    pub overtakes_reads: bool,
     pub send_depth: usize,
     pub inline_bytes: usize,
     /// Its own receive buffers, unless it uses a shared queue.
     pub receives: Vec<F::Buffer>,
+    /// Its entry of `receive_queues`, cut to the depth that it starts with.
+    pub spec: Option<QueueSpec>,
+    /// Two cache lines: one for its count, and one where the peer's count and other results land.
+    pub lines: [F::Buffer; 2],
 }
 
 /// What never changes once the two ends have met.
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub link: Link,
+    overtakes_reads: bool,
     pub inline_bytes: usize,
     pub max_request_bytes: u32,
-    peer_scratch: Remote,
+    /// Whether this end asked for the connection.
+    pub is_active: bool,
+    /// The peer's.
+    pub incarnation: u32,
+    /// The two counts that the handshake has stated.
+    pub own_count: u16,
+    pub peer_count: u16,
+    pub is_peers_recovery: bool,
+    peer_line: Remote,
 }
 
 pub struct Qp<F: Fabric> {
@@ -58,6 +78,10 @@ pub struct Qp<F: Fabric> {
     handle: F::QueuePair,
     served: Option<Served<F>>,
     queue: SendQueue<F::Buffer>,
+    log: Log<F::Buffer>,
+    sink: F::Buffer,
+    /// Until a ring takes it over.
+    count: Option<Count<F::Buffer>>,
     receives: ReceiveBuffers<F::Buffer>,
     credits: CreditAccount,
     id: QpId,
@@ -72,8 +96,10 @@ struct Health {
     fault: Option<Fault>,
     /// Whether it is open and has no fault.
     can_send: bool,
-    /// The frames that have come by SEND. Until there is a ring, it gives the next sequence number.
+    /// The frames that have come by SEND.
     sends_received: u32,
+    /// Whether the peer or its device has answered a request.
+    was_answered: bool,
     /// Whether frames have arrived or a stripe has moved on since the last keepalive round.
     was_heard: bool,
     /// How long the keepalive in flight has gone unanswered.
@@ -84,25 +110,52 @@ impl<F: Fabric> Qp<F> {
     /// Sets up the flow control of both directions, and posts the receives.
     pub fn new(
         (id, made): (QpId, Unconnected<F>),
-        (ours, theirs): (&QpInfo, &QpInfo),
+        (ours, peer): (&QpInfo, &CmMessage),
         config: &Config,
         rail: &mut Rail<F>,
     ) -> Self {
-        let Unconnected { handle, link, send_depth, inline_bytes, .. } = made;
-        let spec = config.queue_of(id.role());
+        let Unconnected { handle, link, send_depth, inline_bytes, spec, .. } = made;
+        let ([line, mut sink], theirs) = (made.lines, &peer.qp);
         let srq_credits = match spec.map(|spec| spec.sharing) {
             Some(Sharing::Shared { max_sends, .. }) if theirs.credits == 0 => max_sends,
             _ => send_depth,
         };
         let most = if link.has_no_retry_limit() { MAX_WATCHED_REQUEST_BYTES } else { u32::MAX };
-        let max_request_bytes = most.min(1 << ours.max_request_log2.min(theirs.max_request_log2));
-        let terms = Terms { link, inline_bytes, max_request_bytes, peer_scratch: theirs.scratch() };
+        let max_request_bytes = most.min(ours.max_request_bytes()).min(theirs.max_request_bytes());
+        let terms = Terms {
+            link,
+            overtakes_reads: made.overtakes_reads,
+            inline_bytes,
+            max_request_bytes,
+            is_active: peer.kind == CmKind::Reply,
+            incarnation: peer.incarnation.get(),
+            own_count: ours.count.get(),
+            peer_count: theirs.count.get(),
+            is_peers_recovery: theirs.is_recovery,
+            peer_line: theirs.line(),
+        };
+        store_count(&mut sink, terms.peer_count);
+        let (count, log) = (Some(Count::new(line, terms.own_count)), Log::new(terms.peer_count));
         let queue = SendQueue::new(send_depth, config.signal_batch, srq_credits);
-        let (credits, state) = (CreditAccount::new(spec, theirs), State::Connecting);
-        let (served, receives, outgoing, health) = Default::default();
+        let (credits, state) = (CreditAccount::new(spec.as_ref(), theirs), State::Connecting);
+        let outgoing = Outgoing::starting_at(terms.peer_count);
+        let (served, receives, health) = Default::default();
         rail.add_qp(handle.number(), id);
-        let mut qp =
-            Self { handle, served, queue, receives, credits, id, terms, state, outgoing, health };
+        let mut qp = Self {
+            handle,
+            served,
+            queue,
+            log,
+            sink,
+            count,
+            receives,
+            credits,
+            id,
+            terms,
+            state,
+            outgoing,
+            health,
+        };
         qp.receives.extend(made.receives);
         qp.post_receives(rail, usize::MAX);
         qp
@@ -166,12 +219,33 @@ impl<F: Fabric> Qp<F> {
         }
     }
 
-    /// Drops the queue pair, and then its receive buffers. The result settles up with the rail.
-    pub fn destroy(self) -> impl FnOnce(&mut Rail<F>) + use<F> {
-        let queue = self.queue;
+    /// What it has received does not count, since a path can drop large packets one way.
+    pub fn has_worked(&self) -> bool {
+        self.health.was_answered
+    }
+
+    /// The fast path must have no budget.
+    pub fn has_uncounted(&self) -> bool {
+        self.log.uncounted(self.outgoing.sequence) > 0 && !self.id.is_rma()
+    }
+
+    /// Only once it has stopped.
+    pub fn take_uncounted(&mut self, rail: &mut Rail<F>) -> Uncounted {
+        self.log.take_frames(rail, &self.queue.buffers)
+    }
+
+    pub fn count(&mut self) -> &mut Option<Count<F::Buffer>> {
+        &mut self.count
+    }
+
+    /// Drops the queue pair, and then its receive buffers. The result settles up with the rail, and
+    /// gives back the lines that no ring has.
+    pub fn destroy(self) -> impl FnOnce(&mut Rail<F>) -> Vec<F::Buffer> + use<F> {
+        let Self { queue, sink, count, .. } = self;
         move |rail| {
             rail.give_cqes(queue.in_flight + usize::from(queue.unsignaled.requests > 0));
-            queue.buffers.into_iter().for_each(|buffer| rail.give_buffer(buffer));
+            queue.buffers.into_iter().for_each(|sent| rail.give_buffer(sent.buffer));
+            count.map(Count::into_line).into_iter().chain([sink]).collect()
         }
     }
 
@@ -179,7 +253,9 @@ impl<F: Fabric> Qp<F> {
     /// call. A read is answered by the peer's device, so a peer that is computing or stopped passes.
     /// `timeout` is for a link with no retry limit.
     pub fn keep_alive(&mut self, rail: &mut Rail<F>, interval: Duration, timeout: Duration) {
+        self.take_back_budget(rail);
         let was_heard = mem::take(&mut self.health.was_heard);
+        let has_uncounted = self.has_uncounted() && self.purposes().next().is_none();
         // With no completion owed, the keepalive is only waiting for a CQE that others hold.
         let is_timed = self.terms.link.has_no_retry_limit() && self.purposes().next().is_some();
         match &mut self.health.keepalive {
@@ -190,6 +266,10 @@ impl<F: Fabric> Qp<F> {
                 self.health.keepalive = Some(Duration::ZERO);
                 rail.counters().probes += 1;
                 self.queue(Pending::Read(Purpose::Keepalive));
+            }
+            // The last frames to a peer would otherwise stay in the log until there were more.
+            None if has_uncounted => {
+                self.queue(Pending::Read(Purpose::Count));
             }
             _ => {}
         }
@@ -202,7 +282,7 @@ impl<F: Fabric> Qp<F> {
     pub fn describe(&self) -> String {
         let role = match self.id.role() {
             Role::Messages { queue } => format!("queue {queue}"),
-            Role::Rma { rail } => format!("puts, gets and atomics on rail {rail}"),
+            _ => format!("puts, gets and atomics on rail {}", self.id.rail()),
         };
         let (state, pending, receives) = (self.state, self.pending(), self.receives.in_use());
         let SendQueue { in_flight, srq_credits, .. } = self.queue;

@@ -2,12 +2,6 @@
 
 use super::*;
 
-/// Where results that nobody wants land in the rail's scratch memory.
-pub const SINK: Range<usize> = 8..16;
-/// What a no-op writes over the first word of the peer's scratch memory. Nothing ever changes it.
-const ZERO: Range<usize> = 16..24;
-/// A batch ends once it holds this many, so that the few buffers in use stay in the CPU's cache.
-const SIGNAL_BYTES: usize = 48 << 10;
 /// Soft-iWARP hands TCP the very pages of an unsignaled request this long, and TCP may still read
 /// them after a later request has completed. It copies a signaled one.
 const UNCOPIED_BYTES: usize = 4096;
@@ -20,6 +14,8 @@ const WATCHED_BYTES: usize = 256 << 10;
 pub enum Wait {
     Completion,
     Credit,
+    /// Nothing will announce it, so it is looked for at every tick.
+    Tick,
     Connection(Role),
 }
 
@@ -27,10 +23,12 @@ pub type Posted<T = ()> = Result<T, Wait>;
 
 /// The local side of a request.
 pub enum Source<'a, F: Fabric> {
-    /// In the rail's inline frame.
-    Inline(Range<usize>),
-    Buffer(SendBuffer<F::Buffer>, Range<usize>),
-    Scratch(Range<usize>),
+    Inline(&'a [u8]),
+    /// An inline frame, in the log's chunk.
+    Chunk(Range<usize>),
+    Buffer(Sent<F::Buffer>, Range<usize>),
+    /// For a count, and for a result that nobody wants.
+    Sink,
     Memory(&'a F::Memory, Range<usize>),
 }
 
@@ -42,22 +40,34 @@ impl<F: Fabric> Qp<F> {
         self.admit(rail, false).map(|()| self.post(rail, request))
     }
 
+    /// Tells the peer's memory that a device atomic follows, so that after a break its absence shows
+    /// that the atomic did not run.
+    pub fn post_atomic_number(&mut self, rail: &mut Rail<F>, number: u8) -> Posted {
+        self.admit(rail, false)?;
+        let (write, bytes) = (Operation::Write(atomic_number_at(self.terms.peer_line)), [number]);
+        self.source_of(rail, &bytes).map(|source| self.post(rail, (write, source, Purpose::None)))
+    }
+
     /// A read is answered by the peer's device, and only after all earlier requests have arrived.
     pub fn post_read(&mut self, rail: &mut Rail<F>, purpose: Purpose) -> Posted {
-        let read = Operation::Read(self.terms.peer_scratch);
-        self.post_rma(rail, (read, Source::Scratch(SINK), purpose))
+        self.admit(rail, false).map(|()| self.read_count(rail, purpose))
+    }
+
+    #[inline(never)]
+    fn read_count(&mut self, rail: &mut Rail<F>, purpose: Purpose) {
+        rail.counters().count_reads += u64::from(purpose == Purpose::Count);
+        self.log.note_read(rail, self.outgoing.sequence);
+        self.post(rail, (Operation::Read(self.terms.peer_line), Source::Sink, purpose));
     }
 
     /// Has the unsignaled requests, if any, get a completion. The WQE and the CQE for this are
-    /// always there. An empty write would do, but bnxt_re gives one the length of the request
-    /// before it.
+    /// always there.
     #[cold]
     fn post_no_op(&mut self, rail: &mut Rail<F>) {
         self.take_back_budget(rail);
         if self.queue.unsignaled.requests > 0 && self.can_send() {
             rail.counters().flushes += 1;
-            let write = Operation::Write(self.terms.peer_scratch);
-            self.post(rail, (write, Source::Scratch(ZERO), Purpose::NoOp));
+            self.read_count(rail, Purpose::NoOp);
         }
     }
 
@@ -96,6 +106,7 @@ impl<F: Fabric> Qp<F> {
     /// The rail has taken it off the list of those with unsignaled requests.
     pub fn unlist(&mut self, rail: &mut Rail<F>) {
         self.outgoing.is_listed = false;
+        self.log.give_buffers(rail, self.queue.buffers.len());
         self.post_no_op(rail);
     }
 
@@ -112,14 +123,14 @@ impl<F: Fabric> Qp<F> {
         let (mut is_short, mut is_long) = (rail.spare_cqes() == 0, false);
         let is_write = matches!(operation, Operation::Write(_));
         let data = match &source {
-            Source::Inline(range) => Data::Inline(&rail.inline_frame()[range.clone()]),
-            Source::Buffer(SendBuffer { memory, class, .. }, range) => {
+            Source::Inline(bytes) => Data::Inline(bytes),
+            Source::Chunk(range) => Data::Inline(&self.log.chunk.bytes()[range.clone()]),
+            Source::Buffer(Sent { buffer: SendBuffer { memory, class }, .. }, range) => {
                 is_short |= rail.free_list(*class).is_low();
-                is_long = queue.unsignaled_bytes + memory.capacity() >= SIGNAL_BYTES
-                    || (range.len() >= UNCOPIED_BYTES && link.completes_locally());
+                is_long = range.len() >= UNCOPIED_BYTES && link.completes_locally();
                 Data::Buffer(&**memory, range.clone())
             }
-            Source::Scratch(range) => Data::Buffer(rail.scratch(), range.clone()),
+            Source::Sink => Data::Buffer(&self.sink, 0..COUNT_BYTES),
             &Source::Memory(memory, ref range) => {
                 is_long = range.len() >= WATCHED_BYTES && link.has_no_retry_limit();
                 let inline = is_write && range.len() <= inline_bytes;
@@ -130,7 +141,8 @@ impl<F: Fabric> Qp<F> {
         let is_inline = matches!(data, Data::Inline(_) | Data::Memory { inline: true, .. });
         let signaled =
             purpose != Purpose::None || is_short || is_long || queue.room_unsignaled(is_send) == 0;
-        let id = WorkId::Send { qp: self.id, unsignaled: unsignaled.into() }.encode();
+        let is_read = matches!(operation, Operation::Read(_));
+        let id = WorkId::Send { qp: self.id, unsignaled, is_read }.encode();
         let result = self.handle.post(WorkRequest { id, signaled, operation, data });
 
         rail.counters().work_requests += 1;
@@ -138,12 +150,15 @@ impl<F: Fabric> Qp<F> {
         // A batch holds a CQE for its no-op, and hands it to the request that ends it.
         rail.take_cqes(usize::from(unsignaled == 0) + usize::from(!signaled));
         queue.add_requests(1, is_send);
-        if let Source::Buffer(buffer, _) = source {
-            queue.add_buffer(buffer);
+        let has_buffer = matches!(source, Source::Buffer(..));
+        if let Source::Buffer(sent, _) = source {
+            queue.add_buffer(sent);
         }
-        match signaled {
-            true => queue.end_batch(purpose),
-            false => self.list(rail),
+        if signaled {
+            queue.end_batch(purpose, is_read);
+        }
+        if has_buffer || !signaled {
+            self.list(rail);
         }
         result.unwrap_or_else(|error| self.fail(rail, error));
         if is_short && purpose != Purpose::NoOp {
@@ -151,21 +166,52 @@ impl<F: Fabric> Qp<F> {
         }
     }
 
+    /// Keeps a send's or a write's completion that has come before an earlier read's, and says whether
+    /// it has.
+    pub fn keep_if_early(&mut self) -> bool {
+        let is_early = self.terms.overtakes_reads && self.queue.awaits_read();
+        self.queue.early_completions += u16::from(is_early);
+        is_early
+    }
+
+    /// Gives up such a completion once its turn has come, with its number of unsignaled requests.
+    pub fn take_early(&mut self) -> Option<u16> {
+        let early = self.queue.early_completions.checked_sub(1);
+        self.queue.early_completions = early.filter(|_| !self.queue.awaits_read())?;
+        Some(self.queue.signaled[0].requests - 1)
+    }
+
     /// Takes the completion of a request that had `unsignaled` ones before it.
-    pub fn complete_send(&mut self, rail: &mut Rail<F>, unsignaled: u32) -> Purpose {
+    pub fn complete_send(&mut self, rail: &mut Rail<F>, unsignaled: u16) -> Purpose {
         rail.counters().send_completions += 1;
-        let Batch { requests, purpose, .. } = self.queue.complete(|it| rail.give_buffer(it));
+        let Batch { requests, buffers, purpose, .. } = self.queue.complete();
+        if purpose != Purpose::None && !self.id.is_rma() {
+            load_count(&self.sink).into_iter().for_each(|count| self.collect(rail, count));
+        }
+        (0..buffers).for_each(|_| self.log.keep(rail, self.queue.take_buffer()));
+        self.health.was_answered |=
+            purpose != Purpose::None || !self.terms.link.completes_locally();
         rail.give_cqes(usize::from(requests));
         // The oldest batch is done even so, but the newest would now wait for ever. cxgb4 does this.
-        if u32::from(requests) != unsignaled + 1 {
+        if requests != unsignaled + 1 {
             self.fail(rail, Status::Other("the driver lost a completion"));
         }
         match purpose {
-            Purpose::Stripe(_) | Purpose::None => self.health.was_heard |= self.id.is_rma(),
-            Purpose::Keepalive => self.health.keepalive = None,
+            Purpose::Stripe | Purpose::None => self.health.was_heard |= self.id.is_rma(),
+            Purpose::Keepalive => {
+                self.health.keepalive = None;
+                self.log.free_spare_chunks();
+            }
             _ => {}
         }
         purpose
+    }
+
+    /// Takes the peer's count.
+    pub fn collect(&mut self, rail: &mut Rail<F>, count: u16) {
+        // The peer may have counted frames of a budget that the accounts do not have yet.
+        let next = self.outgoing.sequence.wrapping_add(self.outgoing.granted as u16);
+        self.log.collect(rail, next, count).unwrap_or_else(|error| self.fail(rail, error));
     }
 
     /// Those of the signaled requests in flight.

@@ -57,21 +57,26 @@ impl<F: Fabric> Qp<F> {
         self.health.was_heard = true;
         let (header, payload) = match received {
             Received::Frame(header, payload) => (header, payload),
-            Received::Control(control) => return Ok(Some(control)),
+            Received::Control(control) => {
+                self.health.was_answered |= matches!(control, Control::AtomicReply(_));
+                return Ok(Some(control));
+            }
         };
         let arrival = Arrival::new(self.id, place, buffer, header.tag, payload);
-        let mut next = self.health.sends_received as u16;
-        if let Some(ring) = ring {
-            // A SEND completes only once the writes before it are placed.
-            if ring.sequence != header.sequence {
-                self.take_records(rail, ring, Some(header.sequence), frames);
+        let count = match ring {
+            Some(ring) => {
+                // A SEND completes only once the writes before it are placed.
+                if ring.count.frames() != header.sequence {
+                    self.take_records(rail, ring, Some(header.sequence), frames);
+                }
+                &mut ring.count
             }
-            next = ring.sequence;
-            ring.sequence = next.wrapping_add((next == header.sequence).into());
-        }
-        if next != header.sequence || self.id.is_rma() {
+            None => self.count.as_mut().expect("it has no ring"),
+        };
+        if count.frames() != header.sequence || self.id.is_rma() {
             return Err(WireError::Bad("sequence number").into());
         }
+        count.add_frame();
         self.health.sends_received = self.health.sends_received.wrapping_add(1);
         frames.push_back(arrival);
         if header.credits != Credits::NONE {
@@ -89,7 +94,7 @@ impl<F: Fabric> Qp<F> {
         until: Option<u16>,
         frames: &mut VecDeque<Arrival<F::Buffer>>,
     ) {
-        while until != Some(ring.sequence)
+        while until != Some(ring.count.frames())
             && let Some((Header { tag, credits, .. }, payload)) = ring.take()
         {
             rail.counters().ring_arrivals += 1;
@@ -109,10 +114,31 @@ impl<F: Fabric> Qp<F> {
                     let count = if carried_frame { self.credits.refill(idle) } else { 1 };
                     self.post_receives(rail, count);
                     self.return_credits_if_due();
+                    if carried_frame && self.credits.is_due_to_grow() {
+                        rail.notify(Notice::Busy(self.id));
+                    }
                 }
             }
             Place::Own { .. } | Place::Ring => {}
         }
+    }
+
+    /// Gives a per-peer queue the rest of its buffers.
+    pub fn grow_receives(
+        &mut self,
+        rail: &mut Rail<F>,
+        whole: &QueueSpec,
+        buffers: Vec<F::Buffer>,
+    ) {
+        let count = buffers.len();
+        self.receives.extend(buffers);
+        self.post_receives(rail, count);
+        self.credits.set_queue(whole);
+        self.queue(Pending::Control(Control::MoreReceives(count as u16), Purpose::None));
+    }
+
+    pub fn add_receives(&mut self, count: u16) -> Result<(), WireError> {
+        self.credits.raise_limit(count.into())
     }
 
     pub(super) fn post_receives(&mut self, rail: &mut Rail<F>, most: usize) {

@@ -17,7 +17,16 @@ pub enum Pending {
     Read(Purpose),
 }
 
-type Filled<F> = Option<SendBuffer<<F as Fabric>::Buffer>>;
+/// How far the closing of a queue pair that has no fault has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Eviction {
+    /// This end will announce it, once its own puts, gets and atomics have finished.
+    Planned,
+    /// With the count that it has stated.
+    Announced(u16),
+    /// The peer has announced it, and this end closes once its own have finished.
+    Heard,
+}
 
 #[derive(Default)]
 pub(super) struct Outgoing {
@@ -28,9 +37,17 @@ pub(super) struct Outgoing {
     pub granted: usize,
     pub pending: VecDeque<Pending>,
     has_said_disconnect: bool,
+    /// With when it came to that.
+    eviction: Option<(Eviction, u64)>,
     /// Whether the rail lists it as having unsignaled requests, and as waiting for each resource.
     pub is_listed: bool,
     pub waits_for: [bool; CQES + 1],
+}
+
+impl Outgoing {
+    pub fn starting_at(sequence: u16) -> Self {
+        Self { sequence, ..Self::default() }
+    }
 }
 
 /// Frames.
@@ -41,8 +58,7 @@ impl<F: Fabric> Qp<F> {
     }
 
     pub fn may_owe_messages(&self) -> bool {
-        self.outgoing.messages > 0
-            && (self.queue.in_flight > 0 || self.terms.link.completes_locally())
+        self.has_uncounted() && (self.queue.in_flight > 0 || self.terms.link.completes_locally())
     }
 
     pub(super) fn framing_bytes(&self, by_ring: bool) -> usize {
@@ -83,9 +99,13 @@ impl<F: Fabric> Qp<F> {
         if !by_ring && self.credits.available == 0 {
             return Err(Wait::Credit);
         }
-        let buffer = self.fill(rail, by_ring, parts)?;
+        if self.log.is_full(sequence, rail.free_log_bytes()) {
+            return self.wait_for_count(rail);
+        }
+        let is_inline = bytes_in(parts) + self.framing_bytes(by_ring) <= self.terms.inline_bytes;
+        let buffer = if is_inline { None } else { Some(self.take_buffer(rail, bytes_in(parts))?) };
         let header = Header { sequence, tag, credits: self.credits.pay_some() };
-        self.post_frame(rail, (buffer, bytes_in(parts)), (by_ring, header), Purpose::None);
+        self.post_frame(rail, buffer, (by_ring, header), parts);
         self.outgoing.sequence = sequence.wrapping_add(1);
         self.outgoing.messages += messages as u64;
         self.credits.available -= usize::from(!by_ring);
@@ -93,40 +113,58 @@ impl<F: Fabric> Qp<F> {
         counters.messages_sent += messages as u64;
         counters.header_bytes += self.framing_bytes(by_ring) as u64;
         *if by_ring { &mut counters.ring_writes } else { &mut counters.sends } += 1;
+        if self.log.frames_until_read(self.outgoing.sequence) == 0 {
+            // If it cannot go now, it is still due after the next frame.
+            _ = self.post_read(rail, Purpose::Count);
+        }
         Ok(())
     }
 
-    /// Copies a payload to a send buffer, or with none to the rail's inline frame.
-    #[inline(always)]
-    fn fill(&mut self, rail: &mut Rail<F>, by_ring: bool, parts: Parts<'_>) -> Posted<Filled<F>> {
-        if bytes_in(parts) + self.framing_bytes(by_ring) <= self.terms.inline_bytes {
-            rail.inline_frame().write_parts(PAYLOAD_OFFSET, parts);
-            return Ok(None);
+    #[cold]
+    fn wait_for_count(&mut self, rail: &mut Rail<F>) -> Posted {
+        if !self.has_read(Purpose::Count) && self.log.is_worth_reading(self.outgoing.sequence) {
+            self.post_read(rail, Purpose::Count)?;
         }
-        let class = rail.class_for(bytes_in(parts));
+        Err(Wait::Tick)
+    }
+
+    pub fn note_tick(&mut self) {
+        self.log.note_tick();
+    }
+
+    #[inline(always)]
+    fn take_buffer(&mut self, rail: &mut Rail<F>, bytes: usize) -> Posted<SendBuffer<F::Buffer>> {
+        let class = rail.class_for(bytes);
         let share_bytes = rail.free_list(class).available_bytes().min(MAX_HELD_BYTES);
         let has_share = share_bytes > 0 && self.queue.held_bytes >= share_bytes;
         let buffer = if has_share { None } else { rail.take_buffer(class) };
-        let mut buffer = buffer.ok_or_else(|| self.wait(rail, class, has_share))?;
-        buffer.memory.write_parts(PAYLOAD_OFFSET, parts);
-        Ok(Some(buffer))
+        buffer.ok_or_else(|| self.wait(rail, class, has_share))
     }
 
+    /// Puts a frame together in a send buffer, or with none in the log's chunk.
     #[inline(always)]
     fn post_frame(
         &mut self,
         rail: &mut Rail<F>,
-        (buffer, bytes): (Filled<F>, usize),
+        buffer: Option<SendBuffer<F::Buffer>>,
         (by_ring, header): (bool, Header),
-        purpose: Purpose,
+        parts: Parts<'_>,
     ) {
-        let ring = self.outgoing.ring.as_mut().filter(|_| by_ring);
+        let (ring, bytes) = (self.outgoing.ring.as_mut().filter(|_| by_ring), bytes_in(parts));
         let Some(mut buffer) = buffer else {
-            let (operation, range) = seal(rail.inline_frame(), bytes, header, ring);
-            return self.post(rail, (operation, Source::Inline(range), purpose));
+            let stride_bytes = record::stride_bytes(bytes);
+            self.log.reserve(rail, header.sequence, stride_bytes);
+            let start = self.log.chunk.filled_bytes();
+            let memory = self.log.chunk.push(stride_bytes, bytes).expect("it has room");
+            Chunk::label(memory, bytes, by_ring);
+            let (operation, range) = seal(memory, parts, header, ring);
+            let source = Source::Chunk(start + range.start..start + range.end);
+            return self.post(rail, (operation, source, Purpose::None));
         };
-        let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
-        self.post(rail, (operation, Source::Buffer(buffer, range), purpose));
+        let (operation, range) = seal(&mut *buffer.memory, parts, header, ring);
+        self.log.note_buffer(&buffer);
+        let sent = Sent { buffer, frame: Some((header, bytes)) };
+        self.post(rail, (operation, Source::Buffer(sent, range), Purpose::None));
     }
 }
 
@@ -134,10 +172,12 @@ impl<F: Fabric> Qp<F> {
 #[inline(always)]
 fn seal(
     memory: &mut (impl Bytes + ?Sized),
-    bytes: usize,
+    parts: Parts<'_>,
     header: Header,
     ring: Option<&mut RingWriter>,
 ) -> (Operation, Range<usize>) {
+    let bytes = bytes_in(parts);
+    memory.write_parts(PAYLOAD_OFFSET, parts);
     let Some(ring) = ring else { return (Operation::Send, header.seal(memory, bytes)) };
     if ring.has_checksum() {
         memory.zero(PAYLOAD_OFFSET + bytes..record::stride_bytes(bytes));
@@ -151,23 +191,53 @@ impl<F: Fabric> Qp<F> {
     /// It takes a buffer from the peer's reserve, and so needs no receive credit.
     pub fn send_control(&mut self, rail: &mut Rail<F>, it: Control, purpose: Purpose) -> Posted {
         self.admit(rail, true)?;
+        let mut frame = [0; HEADER_BYTES + CONTROL_BYTES];
         let header = Header { sequence: 0, tag: OWN_TAG, credits: Credits::NONE };
-        let buffer = self.fill(rail, false, [&it.encode(), &[]])?;
-        self.post_frame(rail, (buffer, CONTROL_BYTES), (false, header), purpose);
+        frame.write_parts(0, [&header.encode(), &it.encode()]);
+        let source = self.source_of(rail, &frame)?;
+        self.post(rail, (Operation::Send, source, purpose));
         Ok(())
+    }
+
+    /// For a few bytes of the transport's own, which no log keeps.
+    pub(super) fn source_of<'a>(
+        &mut self,
+        rail: &mut Rail<F>,
+        bytes: &'a [u8],
+    ) -> Posted<Source<'a, F>> {
+        if bytes.len() <= self.terms.inline_bytes {
+            return Ok(Source::Inline(bytes));
+        }
+        let mut buffer = self.take_buffer(rail, bytes.len())?;
+        buffer.memory.write(0, bytes);
+        Ok(Source::Buffer(Sent { buffer, frame: None }, 0..bytes.len()))
     }
 
     pub fn queue(&mut self, request: Pending) {
         self.outgoing.pending.push_back(request);
     }
 
-    /// Its last completion has [`Purpose::Disconnect`].
     pub fn queue_disconnect(&mut self) {
         self.outgoing.has_said_disconnect = true;
+        self.queue_last(Control::Disconnect);
+    }
+
+    /// Its last completion has [`Purpose::Disconnect`].
+    pub fn queue_last(&mut self, message: Control) {
         let needs_read = self.terms.link.completes_locally();
         let purpose = if needs_read { Purpose::None } else { Purpose::Disconnect };
-        self.queue(Pending::Control(Control::Disconnect, purpose));
+        self.queue(Pending::Control(message, purpose));
         self.outgoing.pending.extend(needs_read.then_some(Pending::Read(Purpose::Disconnect)));
+    }
+
+    pub fn eviction(&self) -> Option<(Eviction, u64)> {
+        self.outgoing.eviction
+    }
+
+    /// The fast path stops using it.
+    pub fn set_eviction(&mut self, rail: &mut Rail<F>, eviction: Eviction, now_ns: u64) {
+        self.outgoing.eviction = Some((eviction, now_ns));
+        self.enter(rail, self.state);
     }
 
     pub fn has_said_disconnect(&self) -> bool {
@@ -175,9 +245,13 @@ impl<F: Fabric> Qp<F> {
     }
 
     /// Whether one has yet to complete.
+    pub fn has_read(&self, purpose: Purpose) -> bool {
+        self.outgoing.pending.contains(&Pending::Read(purpose))
+            || self.purposes().any(|it| it == purpose)
+    }
+
     pub fn has_ordering_read(&self) -> bool {
-        self.outgoing.pending.contains(&Pending::Read(Purpose::OrderingRead))
-            || self.purposes().any(|purpose| purpose == Purpose::OrderingRead)
+        self.has_read(Purpose::OrderingRead)
     }
 
     pub fn pending(&self) -> usize {

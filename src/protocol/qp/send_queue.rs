@@ -25,13 +25,15 @@ pub enum Purpose {
     #[default]
     None,
     NoOp,
-    /// It ends one stripe of the put, get or atomic with this key.
-    Stripe(u32),
+    /// It brings the peer's count, as every read on a message queue pair does.
+    Count,
+    /// It ends the oldest stripe of a put, a get or an atomic.
+    Stripe,
     /// It shows that the peer has all earlier messages of this queue pair.
     OrderingRead,
     /// It shows that the peer is alive.
     Keepalive,
-    /// It shows that the peer has the disconnect message.
+    /// It shows that the peer has the last message: the one that disconnects or evicts.
     Disconnect,
 }
 
@@ -40,8 +42,9 @@ pub enum Purpose {
 pub(super) struct Batch {
     pub requests: u16,
     credits: u16,
-    buffers: u16,
+    pub buffers: u16,
     pub purpose: Purpose,
+    ends_in_read: bool,
 }
 
 #[derive_where(Default)]
@@ -54,10 +57,11 @@ pub(super) struct SendQueue<B> {
     pub srq_credits: usize,
     pub held_bytes: usize,
     pub unsignaled: Batch,
-    pub unsignaled_bytes: usize,
     /// Each is owed one completion. Oldest first, as are the buffers.
     pub signaled: VecDeque<Batch>,
-    pub buffers: VecDeque<SendBuffer<B>>,
+    pub buffers: VecDeque<Sent<B>>,
+    /// Those of sends and writes that have overtaken a read's.
+    pub early_completions: u16,
 }
 
 impl<B: Buffer> SendQueue<B> {
@@ -83,29 +87,32 @@ impl<B: Buffer> SendQueue<B> {
         }
     }
 
-    pub fn add_buffer(&mut self, buffer: SendBuffer<B>) {
-        self.held_bytes += buffer.memory.capacity();
-        self.unsignaled_bytes += buffer.memory.capacity();
+    pub fn add_buffer(&mut self, sent: Sent<B>) {
+        self.held_bytes += sent.buffer.memory.capacity();
         self.unsignaled.buffers += 1;
-        self.buffers.push_back(buffer);
+        self.buffers.push_back(sent);
     }
 
     /// The last request was signaled.
-    pub fn end_batch(&mut self, purpose: Purpose) {
-        self.signaled.push_back(Batch { purpose, ..mem::take(&mut self.unsignaled) });
-        self.unsignaled_bytes = 0;
+    pub fn end_batch(&mut self, purpose: Purpose, ends_in_read: bool) {
+        self.signaled.push_back(Batch { purpose, ends_in_read, ..mem::take(&mut self.unsignaled) });
     }
 
-    /// Ends the oldest batch. Its WQEs and credits return to the queue, and its buffers to `give`.
-    pub fn complete(&mut self, mut give: impl FnMut(SendBuffer<B>)) -> Batch {
+    pub fn awaits_read(&self) -> bool {
+        self.signaled.front().is_some_and(|batch| batch.ends_in_read)
+    }
+
+    /// Ends the oldest batch. Its WQEs and credits return to the queue, and its buffers must be taken.
+    pub fn complete(&mut self) -> Batch {
         let batch = self.signaled.pop_front().expect("a completion has its request");
         self.in_flight -= usize::from(batch.requests);
         self.srq_credits += usize::from(batch.credits);
-        for _ in 0..batch.buffers {
-            let buffer = self.buffers.pop_front().expect("a batch has its buffers");
-            self.held_bytes -= buffer.memory.capacity();
-            give(buffer);
-        }
         batch
+    }
+
+    pub fn take_buffer(&mut self) -> Sent<B> {
+        let sent = self.buffers.pop_front().expect("a batch has its buffers");
+        self.held_bytes -= sent.buffer.memory.capacity();
+        sent
     }
 }

@@ -26,6 +26,8 @@ pub enum Notice {
     Short,
     /// This class of send buffers is empty, and may grow.
     Empty(usize),
+    /// A per-peer queue is in steady use, and may grow.
+    Busy(QpId),
 }
 
 struct Srq<F: Fabric> {
@@ -51,12 +53,10 @@ pub struct Rail<F: Fabric> {
     /// Waiters belong to the resource, so that any peer's completion can serve them.
     waiters: [VecDeque<QpId>; CQES + 1],
     waiting: usize,
-    /// The queue pairs that may have unsignaled requests or a budget.
+    /// The queue pairs that may have unsignaled requests, send buffers or a budget.
     unsignaled: Vec<QpId>,
-    /// A cache line for requests that need memory and carry no data.
-    scratch: Vec<F::Buffer>,
-    /// Where an inline frame is put together.
-    inline_frame: Vec<u8>,
+    /// What the replay logs may hold. They have the rule of a resource, but no queue of waiters.
+    max_log_bytes: usize,
     notices: Vec<Notice>,
     counters: Counters,
 }
@@ -64,20 +64,8 @@ pub struct Rail<F: Fabric> {
 impl<F: Fabric> Rail<F> {
     pub fn new(config: &Config) -> Self {
         let (send_cqes, free_lists) = (config.send_cqes, classes(config).map(FreeList::new));
-        let inline_frame = vec![0; frame::buffer_bytes(config.max_inline_bytes)];
-        Self { free_cqes: send_cqes, send_cqes, free_lists, inline_frame, ..Self::default() }
-    }
-
-    pub fn inline_frame(&mut self) -> &mut [u8] {
-        &mut self.inline_frame
-    }
-
-    pub fn set_scratch(&mut self, slab: Vec<F::Buffer>) {
-        self.scratch = slab;
-    }
-
-    pub fn scratch(&self) -> &F::Buffer {
-        &self.scratch[0]
+        let max_log_bytes = config.replay_bytes;
+        Self { free_cqes: send_cqes, send_cqes, free_lists, max_log_bytes, ..Self::default() }
     }
 
     pub fn counters(&mut self) -> &mut Counters {
@@ -112,6 +100,12 @@ impl<F: Fabric> Rail<F> {
 
     pub fn check_not_lost(&self) -> Result<()> {
         self.lost.clone().map_or(Ok(()), Err)
+    }
+
+    /// Gives up the queues and buffers of a rail that is lost, and has no queue pair left.
+    pub fn take_resources(&mut self) -> Self {
+        let (lost, counters) = (self.lost.clone(), self.counters.clone());
+        mem::replace(self, Self { lost, counters, ..Self::default() })
     }
 
     pub fn add_qp(&mut self, number: u32, id: QpId) {
@@ -156,6 +150,15 @@ impl<F: Fabric> Rail<F> {
     /// How many can be taken before the rail is short of them. An unsignaled request can take two.
     pub fn spare_cqes(&self) -> usize {
         self.free_cqes.saturating_sub(self.send_cqes / 4 + 2)
+    }
+
+    pub fn free_log_bytes(&self) -> usize {
+        self.max_log_bytes.saturating_sub(self.counters.replay_bytes as usize)
+    }
+
+    pub fn resize_log(&mut self, old_bytes: usize, new_bytes: usize) {
+        self.counters.replay_bytes += new_bytes as u64;
+        self.counters.replay_bytes -= old_bytes as u64;
     }
 
     pub fn free_list(&mut self, class: usize) -> &mut FreeList<F::Buffer> {

@@ -94,7 +94,7 @@ impl Coalesced {
 }
 
 /// The number of messages that the frame at `offset` says that it has.
-pub fn count(memory: &impl Bytes, tag: u8, offset: usize) -> u16 {
+pub fn count(memory: &(impl Bytes + ?Sized), tag: u8, offset: usize) -> u16 {
     if tag == OWN_TAG { u16::from_le_bytes(memory.array(offset + COUNT_OFFSET)) } else { 1 }
 }
 

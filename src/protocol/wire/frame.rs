@@ -49,7 +49,7 @@ impl Credits {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// Counts the frames of one queue pair, whether sent or written to its ring.
+    /// Counts the frames of one role, whether sent or written to a ring.
     pub sequence: u16,
     pub tag: u8,
     pub credits: Credits,
@@ -85,6 +85,8 @@ pub mod kind {
     pub const FETCH_ADD: u8 = 6;
     pub const COMPARE_SWAP: u8 = 7;
     pub const ATOMIC_REPLY: u8 = 8;
+    pub const EVICT: u8 = 9;
+    pub const MORE_RECEIVES: u8 = 10;
 }
 
 /// A ring that the receiver has set aside for one sender.
@@ -103,15 +105,20 @@ pub enum Control {
     ReadyToReceive,
     /// Receives, and ring units.
     Credits(u16, u32),
+    /// A per-peer queue has grown by this many.
+    MoreReceives(u16),
     RingOffer(RingOffer),
+    /// The sender wants the queue pair closed, and nothing is wrong. With its count.
+    Evict(u16),
     /// The sender has finalized, and all that it sent on this queue pair came before this.
     Disconnect,
-    Atomic(Remote, Atomic),
+    /// With its number, by which the target knows one that is sent again.
+    Atomic(Remote, Atomic, u16),
     /// The old value, or nothing if the target refused.
     AtomicReply(Option<u64>),
 }
 
-/// Four words: the kind with a key above it, an address, and two operands.
+/// Four words: the kind with a number and a key above it, an address, and two operands.
 impl Control {
     pub fn encode(self) -> [u8; CONTROL_BYTES] {
         use {Atomic::*, kind::*};
@@ -119,13 +126,16 @@ impl Control {
         let (kind, at, first, second) = match self {
             Self::ReadyToReceive => (READY_TO_RECEIVE, none, 0, 0),
             Self::Disconnect => (DISCONNECT, none, 0, 0),
+            Self::Evict(count) => (EVICT, none, count.into(), 0),
+            Self::MoreReceives(receives) => (MORE_RECEIVES, none, receives.into(), 0),
             Self::Credits(receives, ring_units) => (CREDITS, none, receives as _, ring_units as _),
             Self::RingOffer(it) => (RING_OFFER, it.start, it.bytes, it.has_checksum.into()),
-            Self::Atomic(at, FetchAdd(addend)) => (FETCH_ADD, at, addend, 0),
-            Self::Atomic(at, CompareSwap { compare, swap }) => (COMPARE_SWAP, at, compare, swap),
+            Self::Atomic(at, FetchAdd(addend), _) => (FETCH_ADD, at, addend, 0),
+            Self::Atomic(at, CompareSwap { compare, swap }, _) => (COMPARE_SWAP, at, compare, swap),
             Self::AtomicReply(old) => (ATOMIC_REPLY, none, old.unwrap_or(0), old.is_some().into()),
         };
-        let head = u64::from(at.key) << 32 | u64::from(kind);
+        let number = if let Self::Atomic(.., number) = self { number } else { 0 };
+        let head = u64::from(at.key) << 32 | u64::from(number) << 16 | u64::from(kind);
         transmute!([head, at.address, first, second].map(u64::to_le))
     }
 
@@ -134,13 +144,16 @@ impl Control {
         let words: [u64; 4] = transmute!(bytes);
         let [head, address, first, second] = words.map(u64::from_le);
         let (at, has_checksum) = (Remote { address, key: (head >> 32) as u32 }, second != 0);
+        let number = (head >> 16) as u16;
         Ok(match head as u8 {
             READY_TO_RECEIVE => Self::ReadyToReceive,
             DISCONNECT => Self::Disconnect,
+            EVICT => Self::Evict(first as u16),
+            MORE_RECEIVES => Self::MoreReceives(first as u16),
             CREDITS => Self::Credits(first as u16, second as u32),
             RING_OFFER => Self::RingOffer(RingOffer { start: at, bytes: first, has_checksum }),
-            FETCH_ADD => Self::Atomic(at, FetchAdd(first)),
-            COMPARE_SWAP => Self::Atomic(at, CompareSwap { compare: first, swap: second }),
+            FETCH_ADD => Self::Atomic(at, FetchAdd(first), number),
+            COMPARE_SWAP => Self::Atomic(at, CompareSwap { compare: first, swap: second }, number),
             ATOMIC_REPLY => Self::AtomicReply((second != 0).then_some(first)),
             _ => return Err(WireError::Bad("control frame")),
         })

@@ -24,21 +24,22 @@ pub enum CmKind {
     Full,
     /// Rejects a request because the process is finalizing.
     Closing,
-    /// The sender's queue pair is gone.
+    /// The sender's queue pair is gone. As a rejection, the sender has given the requester up.
     Disconnect,
     /// Rejects a request that is past one of the sender's limits.
     AtLimit,
+    /// Rejects a request until another connection has been closed to make room for it.
+    Evicting,
+    /// Answers a request that only tests a route.
+    Reachable,
 }
-
-/// [`CmMessage::role`] for the queue pair that carries puts, gets and atomics.
-pub const RMA_ROLE: u8 = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CmMessage {
     pub version: u8,
     pub kind: CmKind,
-    /// An index into `receive_queues`, or [`RMA_ROLE`].
+    /// As `Role::encode` has it.
     pub role: u8,
     /// The token on the addressee's modex entry. Only a request has its upper half.
     pub token: U64,
@@ -60,29 +61,43 @@ const_assert_eq!(memoffset::offset_of!(CmMessage, version), 0);
 #[repr(C)]
 pub struct QpInfo {
     pub number: U32,
-    /// A word that the peer may read and write, for requests that carry no data.
-    pub scratch_address: U64,
-    pub scratch_key: U32,
+    /// Where its count is.
+    pub line_address: U64,
+    pub line_key: U32,
     /// The depth of a per-peer queue, or 0 for a shared one.
     pub credits: U16,
     /// A per-peer queue's extra buffers for credit updates.
     pub reserve: U16,
-    pub mtu_log2: u8,
-    pub max_request_log2: u8,
+    /// As `size_codes` has them.
+    pub sizes: u8,
+    /// Whether the last queue pair in its role broke.
+    pub is_recovery: bool,
     pub read_depth: u8,
-    /// Whether an RMA queue pair has receives, for software atomics or a ready-to-receive message.
-    pub has_receives: bool,
-    pub unused: u8,
+    /// Where the count starts: at what its predecessors in the role had when they stopped.
+    pub count: U16,
 }
 
 impl QpInfo {
-    pub fn scratch(&self) -> Remote {
-        Remote { address: self.scratch_address.get(), key: self.scratch_key.get() }
+    pub fn line(&self) -> Remote {
+        Remote { address: self.line_address.get(), key: self.line_key.get() }
+    }
+
+    /// The logarithms of the MTU, which is from 256, and of the longest request.
+    pub fn size_codes(mtu_bytes: u16, max_request_bytes: u64) -> u8 {
+        ((mtu_bytes.ilog2() - 8) << 5 | max_request_bytes.ilog2().min(31)) as u8
+    }
+
+    pub fn mtu_bytes(&self) -> u32 {
+        256 << (self.sizes >> 5)
+    }
+
+    pub fn max_request_bytes(&self) -> u32 {
+        1 << (self.sizes & 31)
     }
 
     fn is_sound(&self) -> bool {
-        (8..=12).contains(&self.mtu_log2)
-            && (8..=31).contains(&self.max_request_log2)
+        self.mtu_bytes() <= 4096
+            && self.max_request_bytes() >= 256
             && self.read_depth > 0
             && usize::from(self.credits.get()) <= MAX_QUEUE_DEPTH
             && (self.credits == 0) == (self.reserve == 0)
@@ -108,6 +123,11 @@ impl CmMessage {
     pub fn is_for(&self, token: u64) -> bool {
         let difference = self.token.get() ^ token;
         if self.kind == CmKind::Request { difference == 0 } else { difference as u32 == 0 }
+    }
+
+    /// Far from that of any other queue pair, whose late packets then mean nothing to this one.
+    pub fn first_psn(&self) -> u32 {
+        self.incarnation.get().wrapping_add(self.serial.get()).wrapping_mul(0x9e37_79b9) >> 8
     }
 
     pub fn from(&self) -> Name {

@@ -1,6 +1,7 @@
 //! Every layout that two processes share. Bytes from a peer give errors, never panics.
 
 pub mod coalesced;
+pub mod count;
 pub mod frame;
 pub mod handshake;
 pub mod modex;
@@ -10,11 +11,11 @@ use std::ops::Range;
 use thiserror::Error;
 
 pub use self::coalesced::{Coalesced, MAX_MESSAGES, can_coalesce};
-pub use self::{frame::*, handshake::*};
+pub use self::{count::*, frame::*, handshake::*};
 
 /// Changes with any layout or rule that two processes must share. It is the first byte of a modex
 /// entry and of a handshake's private data in every version.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// Bytes from a peer that break the protocol.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]

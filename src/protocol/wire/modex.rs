@@ -80,10 +80,12 @@ pub struct Port {
     pub mtu_bytes: U16,
     /// Where requests go: the port that rdma_cm listens on, or the number of the UD queue pair.
     pub service: U32,
+    /// The number of a UD queue pair that takes requests as well, or 0.
+    pub fallback: U32,
     /// The device's name, zero-padded or cut short. Only for messages.
     pub device_name: [u8; 16],
 }
-const_assert_eq!(size_of::<Port>(), 64);
+const_assert_eq!(size_of::<Port>(), 68);
 
 impl Port {
     pub fn address(&self) -> Option<IpAddr> {

@@ -261,7 +261,13 @@ impl World {
             }
             (_, Action::Put { bytes }) => {
                 let is_placed = job.remote.contents() == pattern(job.key, bytes);
-                assert!(is_placed, "rank {rank}: a put was reported before it was placed");
+                // With one route, a completion is taken at its word, and that route has gone.
+                let is_lost =
+                    self.victims.contains(&job.to) && self.ranks[job.to].has_lost_a_device;
+                assert!(
+                    is_placed || is_lost,
+                    "rank {rank}: a put was reported before it was placed"
+                );
             }
             (_, Action::Get { bytes }) => {
                 assert!(job.local.contents() == pattern(job.key, bytes), "rank {rank}: bad get");
@@ -303,6 +309,10 @@ impl World {
                     self.check_transfer(rank, &job, outcome)
                 }
                 Event::Report(Report::Failure(failure)) => self.note_failure(rank, &failure),
+                Event::Report(Report::Recovering(id, peer)) => {
+                    let entry = Rc::clone(&self.ranks[peer.rank as usize].modex_entry);
+                    self.call(rank, |it| it.recover(id, false, || Ok((*entry).clone())));
+                }
                 Event::Report(Report::MemoryWanted) => self.ranks[rank].wanted_memory = true,
             }
         });

@@ -36,6 +36,7 @@ pub enum Message {
     Accept(PrivateData),
     Established,
     Reject(Option<PrivateData>),
+    NotListening,
     Unreachable,
     Disconnect,
 }
@@ -106,13 +107,22 @@ impl Host {
                 true
             }
             Message::Disconnect => network.unconfirmed.remove(&end.0),
-            Message::Established | Message::Reject(_) | Message::Unreachable => {
+            Message::Established
+            | Message::Reject(_)
+            | Message::NotListening
+            | Message::Unreachable => {
                 network.unconfirmed.remove(&end.0);
                 true
             }
         };
-        if network.has_route(from, to) {
-            let at_ns = network.soon(network.weather.handshake_delay_ns);
+        // TCP brings the news of its end, or a reset, once the link is back.
+        let is_tcp =
+            matches!(message, Message::Disconnect) && self.rail(rail).setup.kind == Kind::Iwarp;
+        let mended_ns =
+            network.cut_until_ns(from, to).filter(|_| is_tcp && network.is_intact(from, to));
+        if network.has_route(from, to) || mended_ns.is_some() {
+            let at_ns =
+                network.soon(network.weather.handshake_delay_ns).max(mended_ns.unwrap_or(0));
             let at_ns = network.in_turn(Flow::Notices(from, end.0), at_ns);
             let notice = Notice::Managed { end: (end.0, !end.1), message };
             network.schedule(at_ns, Event::Notice { from, to, notice });
@@ -152,6 +162,9 @@ impl Host {
             Notice::Datagram(bytes) => {
                 self.raise(AsyncEvent::Handshake { rail, reply_to: reply_to(None), data: bytes });
             }
+            Notice::Managed { end, message: Message::Request(_) } if !self.is_listening.get() => {
+                self.tell(rail, from, end, Message::NotListening);
+            }
             Notice::Managed { end, message: Message::Request(bytes) } => {
                 self.time_out_if_stopped(from, to, end);
                 self.requests.set(self.requests.get() + 1);
@@ -187,7 +200,7 @@ impl Host {
         };
         let broken =
             |event| AsyncEvent::Broken { context, fault: Fault::Event { event, status: 0 } };
-        if matches!(message, Message::Reject(_) | Message::Unreachable) {
+        if matches!(message, Message::Reject(_) | Message::NotListening | Message::Unreachable) {
             self.connections.borrow_mut().remove(&end);
         }
         self.raise(match message {
@@ -201,6 +214,7 @@ impl Host {
                 AsyncEvent::Handshake { rail, reply_to: None, data: bytes }
             }
             Message::Reject(None) => broken("RDMA_CM_EVENT_REJECTED"),
+            Message::NotListening => AsyncEvent::Broken { context, fault: Fault::NotListening },
             Message::Unreachable => broken("RDMA_CM_EVENT_UNREACHABLE"),
             Message::Disconnect => {
                 if is_iwarp {

@@ -50,6 +50,9 @@ impl Drop for Verb {
 impl Simulated {
     pub fn new(host: &Rc<Host>) -> Self {
         host.is_listening.set(true);
+        for mut rail in host.rails.iter().map(|rail| rail.borrow_mut()) {
+            (rail.is_released, rail.is_service_muted) = (false, false);
+        }
         let describe = |rail| host.rail(rail).setup.capabilities(host.rank, rail);
         let capabilities = (0..host.rails.len()).map(describe).collect();
         Self { host: Rc::clone(host), capabilities, cqs: Default::default() }
@@ -88,6 +91,20 @@ impl Fabric for Simulated {
 
     fn rails(&self) -> &[Capabilities] {
         &self.capabilities
+    }
+
+    fn is_port_active(&mut self, rail: usize) -> bool {
+        let _verb = self.enter();
+        assert!(!self.host.rail(rail).is_released);
+        !self.host.network.borrow().is_port_down(self.host.rail(rail).lid)
+    }
+
+    fn release_rail(&mut self, rail: usize) {
+        let _verb = self.enter();
+        self.cqs[rail] = Default::default();
+        let rail = &mut *self.host.rail(rail);
+        assert_eq!((rail.queue_pairs.len(), rail.queues), (0, 0), "a rail was let go in use");
+        rail.is_released = true;
     }
 
     fn allocate(
@@ -138,6 +155,9 @@ impl Fabric for Simulated {
     ) -> Result<(Handle<QueuePair>, Rc<QueuePair>), DeviceError> {
         let _verb = self.enter();
         self.host.may_fail("ibv_create_qp")?;
+        let queue_pairs: usize =
+            self.host.rails.iter().map(|it| it.borrow().queue_pairs.len()).sum();
+        assert!(queue_pairs < self.host.max_queue_pairs.get(), "too many queue pairs");
         let (shared, receive_depth, cq) = match spec.receives {
             Receives::Shared(queue) => (Some(&queue.0), 0, CqKind::Main),
             Receives::Own { depth, cq } => (None, depth, cq),
@@ -265,6 +285,15 @@ impl Fabric for Simulated {
             None => {}
             Some((to, Handshake::Datagrams(_))) => queue_pair.send_step(to, disconnection),
             Some((to, Handshake::Managed(end))) => self.host.disconnect(queue_pair.rail, to, end),
+        }
+    }
+
+    fn mute_service(&mut self, is_muted: bool) {
+        let _verb = self.enter();
+        for (index, rail) in self.host.rails.iter().enumerate() {
+            rail.borrow_mut().is_service_muted = is_muted;
+            let cq = self.cqs[index][CqKind::Service as usize].as_ref().filter(|_| !is_muted);
+            cq.inspect(|queue| rail.borrow_mut().arm(queue.cq()));
         }
     }
 

@@ -9,7 +9,7 @@ use mca_btl_verbs::protocol::fabric::{
 use mca_btl_verbs::protocol::fault::{DeviceError, Status};
 
 use super::fabric::Simulated;
-use super::host::{Host, Rail};
+use super::host::{Health, Host, Rail};
 use super::memory::{Lease, Piece};
 use super::network::Actor;
 use super::queues::{Queue, QueuePair};
@@ -162,6 +162,9 @@ impl fabric::Cq for Cq {
         let (host, rail, queue) = (&self.queue.host, self.queue.rail, self.queue.cq());
         let _scope = host.enter();
         self.polled.clear();
+        if host.rail(rail).health.get() != Health::Good {
+            return Some(0);
+        }
         if host.rail(rail).device.cq_len(queue) > 0 {
             host.may_fail("ibv_poll_cq").ok()?;
             // The application polls again, since there may be more.
@@ -198,7 +201,7 @@ impl Rail {
             model::Status::RetryExceeded => Err(Status::RetriesExceeded),
             model::Status::RemoteAccess => Err(Status::RemoteAccess),
             model::Status::RnrRetryExceeded => Err(Status::ReceiverNotReady),
-            _ => Err(Status::Other("invalid request")),
+            _ => Err(Status::Invalid("invalid request")),
         };
         Completion { id: done.id, queue_pair: done.qp.0, result }
     }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::connect::Connection;
 use super::fabric::Simulated;
 use super::heap::Scope;
-use super::memory::{AddressSpace, Lease};
+use super::memory::{AddressSpace, Bus, Lease};
 use super::network::{Actor, Alarms, Cable, Network, lid_of};
 use super::{RailSetup, World};
 
@@ -44,8 +44,23 @@ pub struct Loans {
     pub is_stopped: bool,
 }
 
+/// A device that is not good gives no completion.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Health {
+    Good,
+    /// It places this many more bytes, and acknowledges later ones all the same.
+    Failing {
+        bytes: usize,
+    },
+    Dead,
+}
+
 pub struct Rail {
-    pub device: Device<AddressSpace, Cable>,
+    pub device: Device<Bus, Cable>,
+    pub health: Rc<Cell<Health>>,
+    /// Whether the process has let go of it.
+    pub is_released: bool,
+    pub is_service_muted: bool,
     pub setup: RailSetup,
     pub lid: Lid,
     pub queue_pairs: FxHashMap<QpId, Loans>,
@@ -87,6 +102,8 @@ pub struct Host {
     pub orderly_closes: Cell<usize>,
     /// Set while the helper thread runs, for its verbs to pause in.
     pub serving: Cell<Option<*mut World>>,
+    /// The test fails if the process has more at once.
+    pub max_queue_pairs: Cell<usize>,
     pub failing_call: Cell<Option<u64>>,
     pub forger: RefCell<Option<Forger>>,
     complaint: Cell<Option<&'static str>>,
@@ -99,9 +116,14 @@ impl Host {
             let lid = lid_of(rank, rail);
             network.borrow_mut().subnets.insert(lid, setup.subnet);
             let seed = network.borrow_mut().random.word();
-            let cable = Cable { lid, network: Rc::clone(network) };
+            let health = Rc::new(Cell::new(Health::Good));
+            let cable = Cable { lid, network: Rc::clone(network), health: Rc::clone(&health) };
+            let bus = Bus { space: space.clone(), health: Rc::clone(&health) };
             RefCell::new(Rail {
-                device: Device::new(setup.profile, lid, seed, space.clone(), cable),
+                device: Device::new(setup.profile, lid, seed, bus, cable),
+                health,
+                is_released: false,
+                is_service_muted: false,
                 setup,
                 lid,
                 queue_pairs: FxHashMap::default(),
@@ -129,6 +151,7 @@ impl Host {
             loses_a_completion: Cell::default(),
             orderly_closes: Cell::default(),
             serving: Cell::default(),
+            max_queue_pairs: Cell::new(usize::MAX),
             failing_call: Cell::new(None),
             forger: RefCell::new(None),
             complaint: Cell::new(None),
@@ -230,7 +253,9 @@ impl Rail {
         let context = |id| self.queue_pairs.get(&id).map(|loans| loans.context);
         match event {
             Event::Completion(queue) => {
-                self.arm(queue);
+                if !self.is_service_muted {
+                    self.arm(queue);
+                }
                 Some(AsyncEvent::Service { rail })
             }
             Event::LastWqeReached(id) => Some(AsyncEvent::LastWqeReached { context: context(id)? }),

@@ -11,7 +11,7 @@ use mca_btl_verbs::protocol::wire::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::heap::Scope;
-use super::host::{Host, refusal};
+use super::host::{Health, Host, refusal};
 
 /// An address is a block's number, which is never used again, and then an offset.
 const OFFSET_BITS: u32 = 32;
@@ -57,11 +57,37 @@ impl device_model::Memory for AddressSpace {
     }
 }
 
+/// The process's memory, as one device reaches it.
+pub struct Bus {
+    pub space: AddressSpace,
+    pub health: Rc<Cell<Health>>,
+}
+
+impl device_model::Memory for Bus {
+    fn read(&self, address: u64, into: &mut [u8]) {
+        self.space.read(address, into);
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) {
+        let placed = match self.health.get() {
+            Health::Good => bytes.len(),
+            Health::Failing { bytes: left } => {
+                self.health.set(Health::Failing { bytes: left.saturating_sub(bytes.len()) });
+                left.min(bytes.len())
+            }
+            Health::Dead => 0,
+        };
+        self.space.write(address, &bytes[..placed]);
+    }
+}
+
 /// A registered block.
 pub struct Area {
     host: Rc<Host>,
     block: Rc<Block>,
     pub address: u64,
+    /// Whether a device may write it while it is being read.
+    is_shared: bool,
     pub keys: [Option<u32>; MAX_RAILS],
 }
 
@@ -75,8 +101,10 @@ impl Area {
         let number = host.network.borrow_mut().next_serial() as u32;
         let (block, address) = (Rc::new(Block::new(bytes)), u64::from(number) << OFFSET_BITS);
         host.space.0.borrow_mut().insert(number, Rc::clone(&block));
-        let mut area = Self { host: Rc::clone(host), block, address, keys: [None; MAX_RAILS] };
-        for rail in rails {
+        let is_shared = access.allows(Access::REMOTE_WRITE);
+        let mut area =
+            Self { host: Rc::clone(host), block, address, is_shared, keys: [None; MAX_RAILS] };
+        for rail in rails.filter(|&rail| !host.rail(rail).is_released) {
             let region = Region::new(address, bytes as u64, access);
             let key = host.rail(rail).device.register(region).map_err(refusal("ibv_reg_mr"))?;
             area.keys[rail] = Some(key);
@@ -205,7 +233,7 @@ impl fabric::Memory for Registered {
 
 impl Bytes for Piece {
     fn read(&self, offset: usize, into: &mut [u8]) {
-        assert!(!self.is_posted(), "a buffer was read while it was posted");
+        assert!(!self.is_posted() || self.area.is_shared, "a buffer was read while it was posted");
         self.area.host.count(|work| work.buffer_reads += 1);
         self.area.block.read(self.locate(offset..offset + into.len()).start, into);
     }

@@ -5,6 +5,7 @@
 //! on the device model; `application` uses a transport as ob1 does; `ledger` checks what comes out.
 
 mod application;
+mod breaks;
 mod connect;
 mod fabric;
 mod handles;
@@ -20,7 +21,8 @@ mod setup;
 mod world;
 
 pub use application::{Habits, Step, tag};
-pub use network::Weather;
+pub use breaks::Break;
+pub use network::{Cut, Weather};
 pub use random::Random;
 pub use setup::{Kind, RailSetup, RankSetup, Setup};
 pub use world::{World, name_of};

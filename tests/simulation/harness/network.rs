@@ -12,6 +12,7 @@ use slab::Slab;
 
 use super::Random;
 use super::connect::Notice;
+use super::host::Health;
 
 pub fn lid_of(rank: usize, rail: usize) -> Lid {
     (rank * MAX_RAILS + rail) as Lid
@@ -82,15 +83,34 @@ impl Alarms {
 }
 
 pub enum Event {
-    Packet(Packet),
-    Notice { from: Lid, to: Lid, notice: Notice },
+    /// With whether it stands for a retry, which a queue pair that has stopped does not make.
+    Packet(Packet, bool),
+    Notice {
+        from: Lid,
+        to: Lid,
+        notice: Notice,
+    },
     Alarm(usize, Actor),
+    PortChanged(Lid),
+    DeviceLost(Lid),
 }
 
 impl Event {
     fn is_timer(&self) -> bool {
         matches!(self, Self::Alarm(_, Actor::RetryTimers | Actor::Helper))
     }
+}
+
+/// What is wrong with a port's link for a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    Inbound,
+    Outbound,
+    Both,
+    /// Both, and the port knows it.
+    PortDown,
+    /// Both, and the network keeps the packets, however late they then are.
+    Delay,
 }
 
 /// What arrives in the order in which it left.
@@ -107,6 +127,10 @@ pub struct Network {
     pub subnets: FxHashMap<Lid, u8>,
     /// Ports that nothing reaches or leaves.
     pub cut_off: FxHashSet<Lid>,
+    /// Each with its end. Packets then arrive after all, and handshakes do not.
+    pub cuts: Vec<(Lid, Cut, u64)>,
+    /// A port that no packet of over 1 KiB reaches.
+    pub narrow_port: Option<Lid>,
     /// Nothing arrives before this. Retransmission brings it all afterwards.
     pub outage_until_ns: u64,
     /// Queue pairs that receive from a shared queue, and so may make a sender wait.
@@ -129,6 +153,8 @@ impl Network {
             weather,
             subnets: FxHashMap::default(),
             cut_off: FxHashSet::default(),
+            cuts: Vec::new(),
+            narrow_port: None,
             outage_until_ns: 0,
             sharers: FxHashSet::default(),
             unconfirmed: FxHashSet::default(),
@@ -189,8 +215,24 @@ impl Network {
         !self.cut_off.contains(&a) && !self.cut_off.contains(&b)
     }
 
+    /// When the path in one direction is whole again, unless it is now.
+    pub fn cut_until_ns(&self, from: Lid, to: Lid) -> Option<u64> {
+        let is_across = |&&(lid, cut, until_ns): &&(Lid, Cut, u64)| {
+            let is_hit =
+                (lid == from && cut != Cut::Inbound) || (lid == to && cut != Cut::Outbound);
+            is_hit && self.now_ns < until_ns
+        };
+        self.cuts.iter().filter(is_across).map(|cut| cut.2).max()
+    }
+
+    pub fn is_port_down(&self, lid: Lid) -> bool {
+        self.cuts.iter().any(|it| (it.0, it.1) == (lid, Cut::PortDown) && self.now_ns < it.2)
+    }
+
     pub fn has_route(&self, a: Lid, b: Lid) -> bool {
-        self.is_intact(a, b) && (self.weather.is_routed || self.subnets[&a] == self.subnets[&b])
+        self.is_intact(a, b)
+            && self.cut_until_ns(a, b).is_none()
+            && (self.weather.is_routed || self.subnets[&a] == self.subnets[&b])
     }
 }
 
@@ -198,6 +240,7 @@ impl Network {
 pub struct Cable {
     pub lid: Lid,
     pub network: Rc<RefCell<Network>>,
+    pub health: Rc<Cell<Health>>,
 }
 
 impl Wire for Cable {
@@ -205,17 +248,30 @@ impl Wire for Cable {
         let mut payload = vec![0; header.length.into()];
         fill(&mut payload);
         let network = &mut *self.network.borrow_mut();
-        if network.is_intact(self.lid, header.destination) {
-            let at_ns = network.soon(network.weather.packet_delay_ns);
+        // No read passes a write, so a device that has dropped one answers none.
+        if self.health.get() != Health::Good && (header.length > 0 || header.is_request()) {
+            self.health.set(Health::Dead);
+        }
+        let fits = header.length <= 1024 || network.narrow_port != Some(header.destination);
+        if network.is_intact(self.lid, header.destination)
+            && fits
+            && self.health.get() != Health::Dead
+        {
+            let mended_ns = network.cut_until_ns(self.lid, header.destination).unwrap_or(0);
+            let at_ns = network.soon(network.weather.packet_delay_ns).max(mended_ns);
             let flow = Flow::Packets(self.lid, header.source_qp);
             let free_ns = network.in_turn(flow, 0) + network.weather.packet_gap_ns;
             let at_ns = network.in_turn(flow, at_ns.max(free_ns));
-            network.schedule(at_ns, Event::Packet(Packet { header: *header, payload }));
+            let is_kept = network.cuts.iter().any(|it| (it.1, it.2) == (Cut::Delay, mended_ns));
+            let packet = Packet { header: *header, payload };
+            network.schedule(at_ns, Event::Packet(packet, mended_ns > 0 && !is_kept));
         }
         true
     }
 
     fn is_reachable(&mut self, lid: Lid) -> bool {
-        self.network.borrow().is_intact(self.lid, lid)
+        let network = self.network.borrow();
+        let is_cut = network.cut_until_ns(self.lid, lid).or(network.cut_until_ns(lid, self.lid));
+        network.is_intact(self.lid, lid) && is_cut.is_none()
     }
 }

@@ -2,23 +2,37 @@
 
 use std::time::Duration;
 
-use device_model::{Profile, QpState};
+use device_model::Profile;
 use mca_btl_verbs::protocol::config::{Config, EagerRdma, QueueSpec, Sharing};
 use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::Fault;
 
-use super::{Habits, Kind, RailSetup, Random, RankSetup, Setup, Step, Weather, World, tag};
+use super::{
+    Break, Cut, Habits, Kind, RailSetup, Random, RankSetup, Setup, Step, Weather, World, tag,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Faults {
+    None,
+    /// They may cost a rank its peers.
+    Fatal,
+    /// They may cost nothing but time.
+    Recoverable,
+}
 
 /// Runs a seed to its end, or panics.
-pub fn run(seed: u64, has_faults: bool) {
-    let random = &mut Random::new(!seed);
+pub fn run(seed: u64) {
+    let faults =
+        [Faults::None, Faults::Fatal, Faults::Recoverable, Faults::Recoverable][seed as usize % 4];
+    let (random, has_faults) = (&mut Random::new(!seed), faults == Faults::Fatal);
     let mut setup = draw_setup(random).seed(seed);
     if has_faults {
         // Short timeouts save simulating many ticks, and need fairer weather.
         let interval = Duration::from_millis(random.pick(&[100, 500, 2000]));
         setup.weather.datagram_loss_percent = setup.weather.datagram_loss_percent.min(5);
+        let recovery_timeout = random.percent(70).then_some(Duration::from_secs(4));
         setup = setup.config(|config| {
-            config.probe_interval = Some(interval);
+            (config.probe_interval, config.recovery_timeout) = (Some(interval), recovery_timeout);
             config.connect_timeout = Duration::from_secs(8);
         });
     } else {
@@ -43,9 +57,13 @@ pub fn run(seed: u64, has_faults: bool) {
         }
         world.plan(rank, (rank >= stayers).then_some(Step::Close));
     }
-    for _ in 0..if has_faults { random.within(1..=3) } else { 0 } {
+    let spare_rail = setup.ranks.iter().all(|rank| rank.rails.len() > 1).then(|| random.below(2));
+    for _ in 0..if faults == Faults::None { 0 } else { random.within(1..=3) } {
         world.run_events(random.scaled(4000));
-        strike(random, &mut world);
+        match faults == Faults::Fatal && random.percent(80) {
+            true => strike(random, &mut world),
+            false => interrupt(random, &mut world, spare_rail, has_faults),
+        }
     }
     if random.percent(20) {
         world.run_events(random.scaled(400));
@@ -67,6 +85,27 @@ fn stop(random: &mut Random, world: &mut World, has_faults: bool) {
     }
 }
 
+/// No device is lost on the `spare_rail`, and none at all without one.
+fn interrupt(random: &mut Random, world: &mut World, spare_rail: Option<usize>, is_blamed: bool) {
+    let rank = random.below(world.ranks.len());
+    let rail =
+        if random.percent(50) { 0 } else { random.below(world.ranks[rank].host.rails.len()) };
+    let time = Duration::from_millis(random.pick(&[50, 700, 700, 3000]));
+    let how = match random.below(8) {
+        ..4 => Break::Cut(
+            random.pick(&[Cut::Inbound, Cut::Outbound, Cut::Both, Cut::PortDown, Cut::Delay]),
+            time,
+        ),
+        4 | 5 if spare_rail.is_some_and(|spare| spare != rail) => {
+            Break::Device { bytes: random.scaled(20_000) }
+        }
+        _ => Break::QueuePair(random.below(64)),
+    };
+    world.break_rail(rank, rail, how);
+    // The timeouts are then short.
+    world.victims.extend(is_blamed.then_some(rank));
+}
+
 fn strike(random: &mut Random, world: &mut World) {
     let rank = random.below(world.ranks.len());
     let host = world.ranks[rank].host.clone();
@@ -85,17 +124,8 @@ fn strike(random: &mut Random, world: &mut World) {
             let until_ns = world.now_ns() + random.scaled(400_000_000) as u64;
             return world.network.borrow_mut().outage_until_ns = until_ns;
         }
-        4 => host.raise(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost("removed") }),
-        5 => {
-            let rail = &mut *host.rail(rail);
-            let ids: Vec<_> = rail.queue_pairs.keys().copied().collect();
-            if !ids.is_empty() {
-                let id = random.pick(&ids);
-                rail.device.modify_qp(id, QpState::Error, &Default::default()).unwrap();
-                let fault = Fault::Event { event: "fatal", status: 0 };
-                host.raise(AsyncEvent::Broken { context: rail.queue_pairs[&id].context, fault });
-            }
-        }
+        4 => host.raise(AsyncEvent::RailLost { rail, fault: Fault::DeviceLost("CQ error") }),
+        5 => world.break_rail(rank, rail, Break::Device { bytes: random.scaled(20_000) }),
         _ => {
             let call = host.work.get().fallible_calls + 1 + random.scaled(100) as u64;
             host.failing_call.set(Some(call));
@@ -163,6 +193,7 @@ fn draw_rail(random: &mut Random, kind: Kind, rail: usize, atomics: bool) -> Rai
         writes_in_order: random.percent(60),
         defers_sends: random.percent(70),
         purges_completions: random.percent(50),
+        overtakes_reads: kind == Kind::Iwarp && random.percent(50),
         packets_per_step: random.pick(&[1, 4, 64]),
         ..RailSetup::new(kind).profile
     };
@@ -180,10 +211,12 @@ fn draw_config(random: &mut Random, sizes: &[usize]) -> Config {
         ring_bytes: random.pick(&[4096, 4096, 16_384, 65_536]),
         coalescing: random.percent(60),
         coalescing_threshold: random.pick(&[1, 0, 1, 3]),
-        software_atomics: random.percent(25),
+        software_atomics: random.pick(&[None, Some(false)]),
         max_request_bytes: random.pick(&[4096, 1 << 30]),
         send_cqes: random.pick(&[4, 8, 30, 4096]),
         send_pool_bytes: random.pick(&[0, 4096, 65_536, 8 << 20]),
+        replay_bytes: random.pick(&[0, 4096, 64 << 20, 64 << 20]),
+        max_connections: random.pick(&[None, None, None, None, Some(4), Some(8)]),
         probe_interval: random
             .percent(15)
             .then(|| Duration::from_millis(random.pick(&[20, 10_000]))),

@@ -63,6 +63,7 @@ impl RailSetup {
             pkey: 0x7fff.into(),
             mtu_bytes: self.mtu_bytes.into(),
             service: 1.into(),
+            fallback: 0.into(),
             device_name: *b"model\0\0\0\0\0\0\0\0\0\0\0",
         }
     }
@@ -76,8 +77,10 @@ impl RailSetup {
             max_inline_bytes: profile.max_inline_bytes as usize,
             max_queue_depth: profile.max_queue_depth as usize,
             max_shared_depth: if has_shared { profile.max_queue_depth as usize } else { 0 },
+            max_queue_pairs: 1 << 17,
             max_completions: profile.max_cq_depth as usize,
             read_depth: profile.max_reads,
+            overtakes_reads: profile.overtakes_reads,
             max_request_bytes: profile.max_message_bytes.into(),
             atomics: profile.atomics,
             page_bytes: profile.page_bytes.max(4096) as usize,
@@ -131,6 +134,10 @@ impl Setup {
     /// Has every message go in a SEND of its own.
     pub fn plain(self) -> Self {
         self.eager_rdma(EagerRdma::Off).config(|config| config.coalescing = false)
+    }
+
+    pub fn device_atomics(self) -> Self {
+        self.config(|config| config.software_atomics = Some(false))
     }
 
     pub fn probing(self) -> Self {

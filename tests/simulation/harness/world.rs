@@ -7,9 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use device_model::QpId;
+use device_model::{QpId, QpState};
 use mca_btl_verbs::protocol::counters::Counters;
-use mca_btl_verbs::protocol::fault::{Failure, Fault, Loss};
+use mca_btl_verbs::protocol::fabric::AsyncEvent;
+use mca_btl_verbs::protocol::fault::{Failure, Fault, Loss, RailNews};
 use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name};
 use mca_btl_verbs::protocol::{EndpointHandle, Transport};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -54,6 +55,8 @@ pub struct Rank {
     pub modex_entry: Rc<ModexEntry>,
     pub failures: Vec<Failure>,
     pub losses: Vec<Loss>,
+    pub news: Vec<RailNews>,
+    pub(super) has_lost_a_device: bool,
     pub wanted_memory: bool,
     pub(super) peers: FxHashMap<usize, Arc<EndpointHandle<Simulated>>>,
     pub(super) plan: VecDeque<Step>,
@@ -92,6 +95,11 @@ pub struct World {
     pub(super) random: Random,
     /// Ranks that a fault has been planned for. A failure between any other two fails the test.
     pub victims: BTreeSet<usize>,
+    pub(super) has_breaks: bool,
+    /// Whether a job with no fault may tell of a recovery, as when handshakes are lost.
+    pub allows_news: bool,
+    /// Reports, each with its rank and its peer, that only a break can explain.
+    pub(super) suspects: Vec<(usize, usize, String)>,
     /// The ranks whose transports run and have not finished their work, or a superset.
     busy: Vec<usize>,
 }
@@ -109,6 +117,9 @@ impl World {
             ledger: Ledger::default(),
             random,
             victims: BTreeSet::new(),
+            has_breaks: false,
+            allows_news: setup.weather.datagram_loss_percent > 0,
+            suspects: Vec::new(),
             busy: Vec::new(),
         };
         for (rank, setup) in setup.ranks.iter().enumerate() {
@@ -125,6 +136,8 @@ impl World {
                 setup: setup.clone(),
                 failures: Vec::new(),
                 losses: Vec::new(),
+                news: Vec::new(),
+                has_lost_a_device: false,
                 wanted_memory: false,
                 peers: FxHashMap::default(),
                 plan: VecDeque::new(),
@@ -189,8 +202,13 @@ impl World {
     pub(super) fn note_failure(&mut self, rank: usize, failure: &Failure) {
         let peer = failure.peer.rank as usize;
         let is_expected = self.victims.contains(&rank) || self.victims.contains(&peer);
-        assert!(is_expected, "rank {rank} reported {failure:?}\n{}", self.describe());
-        assert!(!self.ranks[rank].has_lost(peer), "rank {rank} again reported {failure:?}");
+        self.explain((rank, peer), is_expected, format!("{failure:?}"));
+        // A forger can claim to have started again.
+        let may_return = self.ranks[peer].host.forger.borrow().is_some();
+        assert!(
+            !self.ranks[rank].has_lost(peer) || may_return,
+            "rank {rank} again reported {failure:?}"
+        );
         self.ranks[rank].failures.push(failure.clone());
         // A sender that has left cannot hear that its messages got no further than the device.
         if self.ranks[peer].is_closing {
@@ -199,13 +217,35 @@ impl World {
         self.ledger.excuse((rank, peer));
     }
 
+    fn evicts(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.setup.config.max_connections.is_some())
+    }
+
+    fn explain(&mut self, (rank, peer): (usize, usize), is_expected: bool, report: String) {
+        assert!(
+            is_expected || self.has_breaks,
+            "rank {rank} reported {report}\n{}",
+            self.describe()
+        );
+        if !is_expected && !self.ranks[peer].is_closing {
+            self.suspects.push((rank, peer, format!("{report}\n{}", self.describe())));
+        }
+    }
+
     fn note_losses(&mut self, rank: usize) {
+        let news = self.call(rank, |transport| transport.take_news());
+        assert!(
+            news.is_empty() || self.has_breaks || !self.victims.is_empty() || self.allows_news,
+            "{news:?}"
+        );
+        self.ranks[rank].news.extend(news);
         for loss in self.call(rank, |transport| transport.take_losses()) {
             let peer = loss.peer.rank as usize;
             let is_expected = self.victims.contains(&rank)
                 || self.victims.contains(&peer)
-                || (self.ranks[peer].is_closing && self.ledger.has_undelivered((rank, peer)));
-            assert!(is_expected, "rank {rank} reported {loss:?}\n{}", self.describe());
+                || (self.ranks[peer].is_closing
+                    && (self.ledger.has_undelivered((rank, peer)) || self.evicts()));
+            self.explain((rank, peer), is_expected, format!("{loss:?}"));
             self.ranks[rank].losses.push(loss);
             self.ledger.excuse((rank, peer));
         }
@@ -217,7 +257,13 @@ impl World {
     fn handle(&mut self, event: Event) {
         let now_ns = self.now_ns();
         let rank = match event {
-            Event::Packet(packet) => {
+            Event::Packet(packet, is_retry) => {
+                let (sender, rail) = place_of(packet.header.source);
+                let state =
+                    self.ranks[sender].host.rail(rail).device.qp_state(packet.header.source_qp);
+                if is_retry && packet.header.is_request() && state != Some(QpState::ReadyToSend) {
+                    return;
+                }
                 let (rank, rail) = place_of(packet.header.destination);
                 let host = &self.ranks[rank].host;
                 host.rail(rail).device.receive(&packet.header, &packet.payload);
@@ -228,6 +274,11 @@ impl World {
                 self.ranks[place_of(to).0].host.hear(from, to, notice);
                 place_of(to).0
             }
+            Event::PortChanged(lid) => {
+                let (rank, rail) = place_of(lid);
+                return self.ranks[rank].host.raise(AsyncEvent::PortChanged { rail });
+            }
+            Event::DeviceLost(lid) => return self.lose_device(lid),
             Event::Alarm(rank, actor) => {
                 let is_running = self.ranks[rank].is_running();
                 let resumes_ns = self.ranks[rank].host.stopped_until_ns.get();
@@ -413,6 +464,10 @@ impl World {
                 return state.host.wake(Actor::Application);
             }
             self.note_losses(rank);
+            // A killed peer's device may have taken what its process never read.
+            for peer in self.victims.iter().filter(|&&peer| !self.ranks[peer].is_running()) {
+                self.ledger.excuse((rank, *peer));
+            }
             self.exit(rank);
         }
     }
@@ -435,6 +490,10 @@ impl World {
     pub fn kill(&mut self, rank: usize) {
         self.victims.insert(rank);
         (0..self.ranks.len()).for_each(|to| self.ledger.excuse((rank, to)));
+        // A peer that has been evicted is not watched.
+        if self.evicts() {
+            (0..self.ranks.len()).for_each(|from| self.ledger.excuse((from, rank)));
+        }
         let lost = self.ranks[rank].transfers as u64;
         self.ranks.iter_mut().for_each(|target| target.tally.unknown += lost);
         self.exit(rank);
@@ -506,6 +565,7 @@ impl World {
             while running.pop_if(|&mut rank| !world.ranks[rank].is_running()).is_some() {}
             running.is_empty()
         });
+        self.check_suspects();
         for rank in &mut self.ranks {
             let (window, tally) = (rank.window.take().unwrap(), &rank.tally);
             for (word, known) in [(0, tally.fetched.len() as u64), (8, tally.swaps)] {

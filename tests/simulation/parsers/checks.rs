@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use mca_btl_verbs::protocol::Count;
 use mca_btl_verbs::protocol::eager_rdma::{self, RingReader};
 use mca_btl_verbs::protocol::fabric::{Buffer, Remote};
 use mca_btl_verbs::protocol::pairing;
@@ -95,7 +96,7 @@ pub fn coalesced(bytes: &[u8]) -> bool {
 pub fn ring(bytes: &[u8], has_checksum: bool) -> bool {
     let mut memory = bytes.to_vec();
     memory.resize(eager_rdma::buffer_bytes(RING_BYTES), 0);
-    let mut reader = RingReader::new(Plain(memory), RING_BYTES, has_checksum, 0);
+    let mut reader = RingReader::new(Plain(memory), RING_BYTES, has_checksum, first_count());
     while let Some((_, payload)) = reader.take() {
         assert!(payload.start.is_multiple_of(8));
         assert!(payload.end < reader.buffer().capacity());
@@ -113,4 +114,8 @@ pub fn receive_queues(bytes: &[u8]) -> bool {
     assert!(queues.is_sorted_by(|a, b| a.message_bytes < b.message_bytes));
     assert_eq!(parse_receive_queues(&receive_queues_text(&queues)), Ok(queues));
     true
+}
+
+pub fn first_count() -> Count<Plain> {
+    Count::new(Plain(vec![0; 64]), 0)
 }

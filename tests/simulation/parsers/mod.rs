@@ -83,7 +83,11 @@ fn handshakes_read_back_or_are_refused() {
             incarnation: (random.word() as u32).into(),
             serial: (random.word() as u32 | 1).into(),
             answers: (random.word() as u32).into(),
-            qp: QpInfo { mtu_log2: 10, max_request_log2: 30, read_depth: 1, ..QpInfo::default() },
+            qp: QpInfo {
+                sizes: QpInfo::size_codes(1024, 1 << 30),
+                read_depth: 1,
+                ..QpInfo::default()
+            },
         };
         assert_eq!(CmMessage::decode(&message.encode()), Ok(message));
         message.encode().to_vec()
@@ -116,8 +120,10 @@ fn controls_read_back_or_are_refused() {
                 bytes: first,
                 has_checksum: maybe.is_some(),
             }),
-            Control::Atomic(at, Atomic::FetchAdd(first)),
-            Control::Atomic(at, Atomic::CompareSwap { compare: first, swap: second }),
+            Control::Atomic(at, Atomic::FetchAdd(first), second as u16),
+            Control::Evict(first as u16),
+            Control::MoreReceives(first as u16),
+            Control::Atomic(at, Atomic::CompareSwap { compare: first, swap: second }, first as u16),
             Control::AtomicReply(maybe),
         ]);
         assert_eq!(Control::decode(control.encode()), Ok(control));
@@ -163,7 +169,12 @@ fn ring_records_read_back_or_are_refused() {
             let records = [0, 1, 2, 3]
                 .map(|sequence| (Header { sequence, ..draw_header(random) }, noise(random, 900)));
             let memory = written(&records, has_checksum);
-            let mut reader = RingReader::new(Plain(memory.clone()), RING_BYTES, has_checksum, 0);
+            let mut reader = RingReader::new(
+                Plain(memory.clone()),
+                RING_BYTES,
+                has_checksum,
+                checks::first_count(),
+            );
             for sent in records {
                 let (header, payload) = reader.take().unwrap();
                 assert_eq!((header, reader.buffer().view(payload.clone())), sent);
@@ -183,7 +194,8 @@ fn a_ring_record_is_not_taken_while_any_of_its_bytes_is_missing() {
         for missing in (0..ordered.len()).filter(|&index| ordered[index] != 0) {
             let mut memory = ordered.clone();
             memory[missing..].fill(0);
-            let mut reader = RingReader::new(Plain(memory), RING_BYTES, false, 0);
+            let mut reader =
+                RingReader::new(Plain(memory), RING_BYTES, false, checks::first_count());
             assert!(
                 reader.take().is_none() && reader.check().is_ok(),
                 "seed {seed}, from byte {missing}"
@@ -192,7 +204,8 @@ fn a_ring_record_is_not_taken_while_any_of_its_bytes_is_missing() {
         for missing in (0..checked.len()).filter(|&index| checked[index] != 0) {
             let mut memory = checked.clone();
             memory[missing] = 0;
-            let mut reader = RingReader::new(Plain(memory), RING_BYTES, true, 0);
+            let mut reader =
+                RingReader::new(Plain(memory), RING_BYTES, true, checks::first_count());
             assert!(
                 reader.take().is_none() && reader.check().is_ok(),
                 "seed {seed}, byte {missing}"

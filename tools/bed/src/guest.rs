@@ -8,8 +8,8 @@
 use std::io::Write;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -33,6 +33,29 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu max,-avx,-avx2 -nodefaults -
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off maxcpus=1 \
                               tsc=reliable clocksource=tsc no_timer_check cryptomgr.notests \
                               init_on_alloc=0 norandmaps nokaslr audit=0 lsm=capability";
+
+/// A guest reads the host's time-stamp counter. Left to calibrate that on a busy host, its kernel can
+/// end up with a clock that runs many times too fast.
+static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
+    let read = || (Instant::now(), time_stamp());
+    let sample = |_| {
+        let (start, first) = read();
+        thread::sleep(Duration::from_millis(20));
+        let (end, last) = read();
+        u128::from(last - first) * 1_000_000 / (end - start).as_nanos()
+    };
+    let mut samples = [(); 3].map(sample);
+    samples.sort_unstable();
+    samples[1]
+});
+
+fn time_stamp() -> u64 {
+    cfg_select! {
+        // SAFETY: every x86-64 has the instruction.
+        target_arch = "x86_64" => unsafe { std::arch::x86_64::_rdtsc() },
+        _ => unimplemented!("guests need an x86-64 host"),
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Driver {
@@ -135,7 +158,10 @@ impl Guests {
             .arg(&image.kernel)
             .arg("-initrd")
             .arg(&image.initrd)
-            .args(["-append", &format!("{KERNEL_OPTIONS} share={share}")])
+            .args([
+                "-append",
+                &format!("{KERNEL_OPTIONS} tsc_early_khz={} share={share}", *TSC_KHZ),
+            ])
             .args(["-virtfs", &format!("{export},mount_tag=host,path=/,readonly=on")])
             .args(["-virtfs", &format!("{export},mount_tag=share,path={share}")])
             .time_limit(LIFETIME)

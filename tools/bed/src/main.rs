@@ -1,5 +1,7 @@
 //! The beds, for people: run a command in a guest, or show the plug-in at work.
 
+mod demo;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::str::FromStr;
@@ -7,7 +9,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use bed::{Bed, Driver, Guests, Job, OpenMpi, Running, workspace};
+use bed::{Bed, Driver, Guests, OpenMpi, Running};
 use lexopt::prelude::*;
 
 const USAGE: &str = "\
@@ -15,6 +17,7 @@ Usage: bed demo
        bed run [OPTION...] -- COMMAND...
 
 demo  Times an MPI job over the plug-in, on the host's RDMA device or else in a guest.
+      Then pulls the link under a job between two guests.
 run   Boots a guest with an RDMA device, runs COMMAND there as root, and returns its status.
 
   --driver rxe|siw   Soft-RoCE (the default) or Soft-iWARP
@@ -37,7 +40,7 @@ fn dispatch() -> Result<ExitCode> {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--help" | "-h"] | [_, "--help" | "-h"] => println!("{USAGE}"),
         ["run", ..] => return run(lexopt::Parser::from_args(&args[1..])),
-        ["demo"] => demo()?,
+        ["demo"] => demo::run()?,
         _ => bail!("expected `demo` or `run`\n{USAGE}"),
     }
     Ok(ExitCode::SUCCESS)
@@ -103,31 +106,4 @@ fn relay(running: Running) -> Result<ExitCode> {
         eprintln!("bed: the command reached its time limit");
     }
     Ok(ExitCode::from(u8::try_from(output.status)?))
-}
-
-fn demo() -> Result<()> {
-    let mpi = OpenMpi::host()?;
-    let pingpong = mpi.compile(&[workspace().join("tools/bench/programs/pingpong.c")])?;
-    let bed = Bed::host_or_guest()?;
-    println!("Bed: {bed}");
-    println!("Job: 2 ranks of Open MPI {} with --mca btl self,verbs", mpi.version());
-
-    let tests = "latency 8 2000 rate 8 100 bandwidth 1048576 2".split(' ');
-    let output = Job::new(&mpi, pingpong).args(tests).summary().run(&bed)?.checked()?;
-    let summary = output.summary()?;
-    for port in &summary.rank(0).ports {
-        println!(
-            "Port: {}:{}, MTU {}, connected by {}",
-            port.device, port.port, port.mtu_bytes, port.method
-        );
-    }
-    println!();
-    for line in output.stdout.lines() {
-        let [test, bytes, value, unit] = line.split(' ').collect::<Vec<_>>()[..] else {
-            bail!("the benchmark printed {line:?}");
-        };
-        println!("{test:<9} at {bytes:>7} B {:>12.2} {unit}", value.parse::<f64>()?);
-    }
-    println!("\nThe plug-in carried {} messages.", summary.total("messages_sent"));
-    Ok(())
 }

@@ -27,8 +27,9 @@ const OVERLAP_FACTOR: f64 = 1.5;
 const OVERLAP_FLOOR_US: f64 = 10.0;
 
 const ON_THE_ADAPTER: &[Target] = &[
-    Instructions(Verbs, Case::Lone, 470),
-    Instructions(VerbsPromised, Case::Lone, 400),
+    // Each allows 40 for the replay log.
+    Instructions(Verbs, Case::Lone, 470 + 40),
+    Instructions(VerbsPromised, Case::Lone, 400 + 40),
     Instructions(Verbs, Case::Burst, 200),
     Instructions(Verbs, Case::Put, 250),
     Ratio(Latency, 8..=8, 0.95),

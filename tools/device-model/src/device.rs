@@ -218,7 +218,7 @@ impl<M: Memory, W: Wire> Device<M, W> {
         if let Some(freed) = entry.frees_up_to
             && let Some(qp) = self.qps.get_mut(entry.completion.qp.0)
         {
-            qp.requester.freed = freed;
+            qp.requester.freed = qp.requester.freed.max(freed);
         }
         Some(entry.completion)
     }
@@ -327,6 +327,12 @@ impl<M: Memory, W: Wire> Device<M, W> {
         [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend]
             .into_iter()
             .try_for_each(|state| self.modify_qp(id, state, attributes))
+    }
+
+    /// Fails a queue pair at once, as if its retries had run out. What has left may still arrive.
+    pub fn break_qp(&mut self, id: QpId) -> Result<(), Error> {
+        find!(self, self.qps.get_mut(id.0)).lose_path(&mut self.engine);
+        Ok(())
     }
 
     /// A queue pair's state, if it exists.

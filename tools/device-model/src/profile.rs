@@ -46,6 +46,8 @@ pub struct Profile {
     /// Whether stopping or destroying a queue pair loses the completions that wait on its
     /// completion queues behind the first, whichever queue pair they are for.
     pub flush_loses_completions: bool,
+    /// Whether, under iWARP's rules, a send or a write completes before an earlier read.
+    pub overtakes_reads: bool,
     /// The most packets of each direction that a queue pair transmits in one step.
     pub packets_per_step: u32,
 }
@@ -74,6 +76,7 @@ impl Profile {
             delays_acks: false,
             purges_completions: true,
             flush_loses_completions: false,
+            overtakes_reads: false,
             packets_per_step: 4,
         }
     }

@@ -26,6 +26,8 @@ struct Request {
     signaled: bool,
     solicited: bool,
     fenced: bool,
+    /// Whether it has completed ahead of an earlier read.
+    is_reported: bool,
     digest: Option<u64>,
 }
 
@@ -192,6 +194,7 @@ impl QueuePair {
             signaled: request.signaled,
             solicited: request.solicited,
             fenced: request.fenced,
+            is_reported: false,
             digest: if watched { engine.digest(self.spec.domain, sges) } else { None },
         });
         if self.state == QpState::Error {
@@ -280,6 +283,9 @@ impl QueuePair {
             }
             let needs_ack = !done_on_leaving || oldest.operation.fetches();
             if needs_ack && queue.completed >= queue.acknowledged {
+                if done_on_leaving && engine.profile.overtakes_reads {
+                    self.complete_ahead(engine);
+                }
                 return;
             }
             if oldest.digest.is_some()
@@ -291,9 +297,25 @@ impl QueuePair {
         }
     }
 
+    /// Reports the sends and writes that have left behind a read. They keep their WQEs.
+    fn complete_ahead(&mut self, engine: &mut Engine<impl Memory, impl Wire>) {
+        let queue = &mut self.requester;
+        let sent = queue.requests.iter_mut().take((queue.sent - queue.completed) as usize);
+        for request in sent.filter(|request| request.signaled && !request.operation.fetches()) {
+            (request.signaled, request.is_reported) = (false, true);
+            let mut completion = Completion::bare(request.id, self.id, Status::Success);
+            completion.opcode = Some(request.operation.opcode());
+            engine.complete(self.spec.send_cq, Entry { completion, frees_up_to: None }, false);
+        }
+    }
+
     fn complete_oldest(&mut self, engine: &mut Engine<impl Memory, impl Wire>, status: Status) {
         let Some(request) = self.requester.requests.pop_front() else { return };
         self.requester.completed += 1;
+        if request.is_reported {
+            self.requester.freed = self.requester.completed;
+            return;
+        }
         let mut completion = Completion::bare(request.id, self.id, status);
         if status == Status::Success {
             if !request.signaled {
@@ -316,6 +338,11 @@ impl QueuePair {
         } else {
             self.complete_oldest(engine, status);
         }
+        self.shut_down(engine);
+    }
+
+    pub(crate) fn lose_path(&mut self, engine: &mut Engine<impl Memory, impl Wire>) {
+        self.complete_oldest(engine, Status::RetryExceeded);
         self.shut_down(engine);
     }
 

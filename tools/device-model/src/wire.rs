@@ -81,7 +81,8 @@ impl Header {
         self.kind == Kind::Datagram
     }
 
-    pub(crate) fn is_request(&self) -> bool {
+    /// Whether it comes from a send queue, and is no answer.
+    pub fn is_request(&self) -> bool {
         (self.kind as u8) < Kind::Response as u8
     }
 

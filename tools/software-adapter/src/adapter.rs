@@ -35,6 +35,8 @@ pub struct Adapter {
     /// Stopped queue pairs that would crash a poll of this completion queue.
     pub fatal_to_poll: Vec<(CqId, QpId)>,
     pub post_calls: u64,
+    /// 0 if no connection is to break.
+    pub requests_until_break: u64,
     started: Instant,
 }
 
@@ -88,6 +90,7 @@ fn start() -> Lock {
         family: SETTINGS.family,
         fatal_to_poll: Vec::new(),
         post_calls: 0,
+        requests_until_break: SETTINGS.requests_per_break,
         started: Instant::now(),
     })
 }

@@ -157,6 +157,9 @@ pub unsafe extern "C" fn post_send(
                 refused.write(next);
                 return faults::post_status(&adapter, errno);
             }
+            if adapter.requests_until_break > 0 {
+                faults::count_towards_break(&mut adapter, &*qp);
+            }
             next = request.next;
         }
     }

@@ -1,14 +1,15 @@
-//! What a family's faults do to posts and polls.
+//! What a family's faults, and a broken connection, do to posts and polls.
 
 use std::ffi::c_int;
 
 use device_model::{Atomic, Operation, QpId, QpState, Sge};
-use rdma_sys::{ibv_send_flags, ibv_send_wr};
+use rdma_sys::{ibv_qp, ibv_qp_type, ibv_send_flags, ibv_send_wr};
 
 use crate::adapter::Adapter;
 use crate::data_path::{inline_bytes, post, read_request};
 use crate::families::{Fault, Grant};
 use crate::queue_pairs::QueuePair;
+use crate::settings::SETTINGS;
 use crate::{Errno, zeroed};
 
 /// The inline bytes that fit in place of one gather entry.
@@ -60,6 +61,21 @@ pub unsafe fn post_send(
     }
     // SAFETY: inline entries are the caller's, or name `copy`.
     unsafe { post(adapter, qp, request, operation, sges, is_inline) }
+}
+
+/// Counts a request that has been posted, and breaks its connection if it is the chosen one.
+#[cold]
+pub fn count_towards_break(adapter: &mut Adapter, qp: &ibv_qp) {
+    let id = QpId(qp.qp_num);
+    if qp.qp_type == ibv_qp_type::IBV_QPT_RC
+        && adapter.device.qp_state(id) == Some(QpState::ReadyToSend)
+    {
+        adapter.requests_until_break -= 1;
+        if adapter.requests_until_break == 0 {
+            adapter.requests_until_break = SETTINGS.requests_per_break;
+            adapter.call(|device| device.break_qp(id)).expect("it has just taken a request");
+        }
+    }
 }
 
 pub fn refuse_if_stopped(adapter: &Adapter, qp: QpId) -> Result<(), Errno> {

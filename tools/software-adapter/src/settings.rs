@@ -13,6 +13,8 @@ pub struct Settings {
     pub directory: PathBuf,
     pub ports: u8,
     pub prints_statistics: bool,
+    /// 0 for no breaks.
+    pub requests_per_break: u64,
     /// Whether it admits to placing writes in order, when it does so.
     pub promises_order: bool,
     pub family: &'static Family,
@@ -73,6 +75,9 @@ fn read() -> Result<Settings, String> {
         directory: std::path::absolute(directory).map_err(|error| error.to_string())?,
         ports: setting("PORTS", 1, "1 or 2", |word| {
             word.parse().ok().filter(|n| matches!(n, 1 | 2))
+        })?,
+        requests_per_break: setting("BREAK_EVERY", 0, "a number of requests", |word| {
+            word.parse().ok()
         })?,
         prints_statistics: switch("STATS", false)?,
         promises_order: switch("PROMISES_ORDER", true)? && writes_in_order,

@@ -206,7 +206,7 @@ impl Session {
             }
             Event::Report(Report::Rma((), finished)) => self.finished_transfer = Some(finished),
             Event::Report(Report::Failure(failure)) => outcome = Err(explain(failure.fault)),
-            Event::Report(Report::Sent(..) | Report::MemoryWanted) => {}
+            Event::Report(Report::Sent(..) | Report::Recovering(..) | Report::MemoryWanted) => {}
         });
         outcome
     }

@@ -33,7 +33,7 @@ struct Cost {
 
 impl Cost {
     fn of(plan: &Plan, rails: usize, peers: usize) -> Self {
-        let queue_pairs = peers * (plan.config.queues.len() + rails);
+        let queue_pairs = plan.connections(rails, peers);
         // A peer's messages take one rail, and each rail that carries any has pools of its own.
         // Under a memlock limit they share what one may have.
         let further_rails = plan.pool_limit_bytes.map_or(rails.min(peers).max(1) - 1, |_| 0);
