@@ -24,6 +24,21 @@ static char *map_at(void *address, size_t bytes) {
     return pages;
 }
 
+static void fill_hole(char *pages, size_t bytes) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    CHECK(mmap(pages, bytes, PROT_READ | PROT_WRITE, flags, -1, 0) == pages);
+}
+
+/* Some cases leave a hole at a buffer's address for a moment. The kernel would give that to any
+ * other thread's mmap, unless it lies far below the rest. */
+static char *map_apart(size_t bytes) {
+    static uintptr_t next = (uintptr_t)1 << 36;
+    char *pages = (char *)next;
+    next += (bytes / MIB + 2) * MIB;
+    fill_hole(pages, bytes);
+    return pages;
+}
+
 typedef void replacement(char *pages, size_t bytes);
 
 static void pass_and_replace_in(char *outgoing, char *incoming, replacement *replace) {
@@ -40,14 +55,13 @@ static void pass_and_replace_in(char *outgoing, char *incoming, replacement *rep
 }
 
 static void pass_and_replace(replacement *replace) {
-    pass_and_replace_in(map_at(NULL, job.largest), map_at(NULL, job.largest), replace);
+    pass_and_replace_in(map_apart(job.largest), map_apart(job.largest), replace);
 }
 
 /* The new mapping replaces nothing, so munmap alone can warn the cache. */
 static void unmap_and_map(char *pages, size_t bytes) {
     CHECK(munmap(pages, bytes) == 0);
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
-    CHECK(mmap(pages, bytes, PROT_READ | PROT_WRITE, flags, -1, 0) == pages);
+    fill_hole(pages, bytes);
 }
 
 static void unmap_one_page(char *pages, size_t bytes) {
@@ -59,7 +73,7 @@ static void map_over(char *pages, size_t bytes) { map_at(pages, bytes); }
 static void move_away(char *pages, size_t bytes) {
     char *elsewhere = map_at(NULL, bytes);
     CHECK(mremap(pages, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) == elsewhere);
-    map_at(pages, bytes);
+    fill_hole(pages, bytes);
     munmap(elsewhere, bytes);
 }
 
@@ -105,8 +119,8 @@ static void move_pages_away(char *pages, size_t bytes) {
 static void attach_and_detach_segment(char *pages, size_t bytes) {
     attach_segment_over(pages, bytes);
     CHECK(shmdt(pages) == 0);
-    char *larger = map_at(pages, bytes);
-    pass_along(larger, larger + bytes / 2, bytes / 2, 0);
+    fill_hole(pages, bytes);
+    pass_along(pages, pages + bytes / 2, bytes / 2, 0);
 }
 
 CASE(remap_by_munmap) { pass_and_replace(unmap_and_map); }
