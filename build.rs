@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, exit};
 use std::{env, fs};
 
-const SERIES: [&str; 2] = ["4.1.", "5.0."];
+const SERIES: [&str; 3] = ["4.1.", "5.0.", "6.0."];
 const BTL_HEADER: &str = "opal/mca/btl/btl.h";
 const OPAQUE: &str = "opal_(free_list_item|proc|bitmap)_t|mca_(rcache|mpool)_base_module_t";
 const GLUE: [&str; 5] = ["glue", "layouts", "memory", "ob1", "windows"];
@@ -34,6 +34,7 @@ fn build() -> Result<(), String> {
     check_rdma_core()?;
     let version = open_mpi_version()?;
     println!("cargo::rustc-env=OPEN_MPI_VERSION={version}");
+    println!("cargo::rustc-env=OPEN_MPI_LIBDIRS={}", ask_mpicc("--showme:libdirs")?.trim());
     println!("cargo::rustc-check-cfg=cfg(open_mpi_4)");
     if version.starts_with("4.") {
         println!("cargo::rustc-cfg=open_mpi_4");
@@ -53,6 +54,7 @@ fn build() -> Result<(), String> {
     glue.std("gnu11").flag("-fvisibility=hidden").flags(&flags);
     // An undeclared function is taken to return an int, which cuts a pointer in half.
     glue.flag("-Werror=implicit-function-declaration").flag("-Werror=int-conversion");
+    glue.flag("-Werror=incompatible-pointer-types");
     glue.try_compile("glue").map_err(|error| error.to_string())?;
 
     // Open MPI's functions are bound on first use, so that the wrong Open MPI can load the plug-in
@@ -105,7 +107,7 @@ fn open_mpi_version() -> Result<String, String> {
     let version = version.ok_or_else(|| format!("No Open MPI version in {answer:?}."))?;
     if !SERIES.iter().any(|series| version.starts_with(series)) {
         return Err(format!(
-            "Open MPI {version} is not supported: btl-verbs builds for 4.1 and 5.0. \
+            "Open MPI {version} is not supported: btl-verbs builds for 4.1, 5.0 and 6.0. \
              Set MPICC to the mpicc of one of those."
         ));
     }

@@ -1,7 +1,6 @@
 #include "symbols.h"
 
 #include <link.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "opal/class/opal_bitmap.h"
@@ -10,6 +9,7 @@
 #include "opal/mca/btl/base/base.h"
 #include "opal/runtime/opal.h"
 #include "opal/runtime/opal_progress.h"
+#include "opal/util/argv.h"
 #include "opal/util/proc.h"
 #if OPAL_MAJOR_VERSION >= 5
 #include "opal/mca/pmix/pmix-internal.h"
@@ -56,7 +56,7 @@ const char *glue_attach(const GlueHooks *offered)
 {
     glue_hooks = *offered;
     open_loaded("open-pal.so", RTLD_GLOBAL);
-    libmpi = open_loaded("/libmpi.so", RTLD_LOCAL);
+    libmpi = open_loaded(OPAL_MAJOR_VERSION >= 6 ? "/libopen_mpi.so" : "/libmpi.so", RTLD_LOCAL);
     glue_uses_threads = dlsym(RTLD_DEFAULT, "opal_uses_threads");
     glue_triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
     return dlsym(RTLD_DEFAULT, "opal_version_string");
@@ -76,62 +76,42 @@ size_t glue_class_size(const char *class_name)
 void glue_register_parameter(const mca_base_component_t *component, const char *name,
                              const char *help, int level, char **storage)
 {
-    mca_base_component_var_register(component, name, help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0,
-                                    OPAL_INFO_LVL_1 + level - 1, MCA_BASE_VAR_SCOPE_READONLY,
-                                    storage);
+    mca_base_component_var_register(component, name, help, MCA_BASE_VAR_TYPE_STRING, NULL, 0,
+                                    0 == level ? MCA_BASE_VAR_FLAG_INTERNAL : 0,
+                                    0 == level ? OPAL_INFO_LVL_9 : OPAL_INFO_LVL_1 + level - 1,
+                                    MCA_BASE_VAR_SCOPE_READONLY, storage);
 }
 
-int glue_register_openib_parameter(const char *name, char **storage)
+static char *dump(int index)
 {
-    if (mca_base_var_find("opal", "btl", "openib", name) >= 0) {
-        return OPAL_EXISTS;
+    char **lines = NULL;
+    if (OPAL_SUCCESS != mca_base_var_dump(index, &lines, MCA_BASE_VAR_DUMP_PARSABLE)) {
+        return NULL;
     }
-    return mca_base_var_register("opal", "btl", "openib", name, "Read by btl/verbs",
-                                 MCA_BASE_VAR_TYPE_STRING, NULL, 0, MCA_BASE_VAR_FLAG_INTERNAL,
-                                 OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, storage);
+    char *text = opal_argv_join(lines, '\n');
+    opal_argv_free(lines);
+    return text;
 }
 
-void glue_withdraw_parameter(int index)
+char *glue_dump_variable(const char *full_name)
 {
-    mca_base_var_deregister(index);
-}
-
-char *glue_read_parameter(const char *full_name, const char **origin)
-{
-    const mca_base_var_t *variable;
-    const mca_base_var_storage_t *value;
-    mca_base_var_source_t source;
-    const char *file = NULL;
-    char number[24];
     int index;
+    return OPAL_SUCCESS == mca_base_var_find_by_name(full_name, &index) ? dump(index) : NULL;
+}
 
-    if (OPAL_SUCCESS != mca_base_var_find_by_name(full_name, &index)
-        || OPAL_SUCCESS != mca_base_var_get(index, &variable)
-        || OPAL_SUCCESS != mca_base_var_get_value(index, &value, &source, &file)) {
+char *glue_dump_new_variable(const char *project, const char *framework, const char *name)
+{
+    char *value = NULL;
+    const int index = mca_base_var_register(project, framework, NULL, name, "Read by btl/verbs",
+                                            MCA_BASE_VAR_TYPE_STRING, NULL, 0,
+                                            MCA_BASE_VAR_FLAG_SETTABLE, OPAL_INFO_LVL_9,
+                                            MCA_BASE_VAR_SCOPE_ALL_EQ, &value);
+    if (index < 0) {
         return NULL;
     }
-    *origin = MCA_BASE_VAR_SOURCE_DEFAULT == source ? NULL
-              : NULL != file                        ? file
-                                                    : "command line or environment";
-    switch (variable->mbv_type) {
-    case MCA_BASE_VAR_TYPE_STRING:
-        return NULL == value->stringval ? NULL : strdup(value->stringval);
-    case MCA_BASE_VAR_TYPE_BOOL:
-        snprintf(number, sizeof number, "%d", value->boolval);
-        break;
-    case MCA_BASE_VAR_TYPE_INT:
-        snprintf(number, sizeof number, "%d", value->intval);
-        break;
-    case MCA_BASE_VAR_TYPE_UNSIGNED_INT:
-        snprintf(number, sizeof number, "%u", value->uintval);
-        break;
-    case MCA_BASE_VAR_TYPE_SIZE_T:
-        snprintf(number, sizeof number, "%zu", value->sizetval);
-        break;
-    default:
-        return NULL;
-    }
-    return strdup(number);
+    char *text = dump(index);
+    mca_base_var_deregister(index);
+    return text;
 }
 
 static int read_counter(const mca_base_pvar_t *variable, void *value, void *object)
@@ -203,23 +183,30 @@ void glue_poll_often(int (*progress)(void))
     opal_progress_register(progress);
 }
 
-int glue_publish(const mca_base_component_t *component, const uint8_t *bytes, size_t count)
+/* Its name and version are the key of each modex entry. The version is Open MPI's, so that builds of
+ * different wire versions find each other's entries, and refuse them clearly. */
+static const mca_base_component_t modex_key = {.mca_type_name = "btl",
+                                               .mca_component_name = "verbs",
+                                               .mca_component_major_version = OPAL_MAJOR_VERSION,
+                                               .mca_component_minor_version = OPAL_MINOR_VERSION};
+
+int glue_publish(const uint8_t *bytes, size_t count)
 {
     int status;
 #if OPAL_MAJOR_VERSION >= 5
-    OPAL_MODEX_SEND(status, PMIX_GLOBAL, component, bytes, count);
+    OPAL_MODEX_SEND(status, PMIX_GLOBAL, &modex_key, bytes, count);
 #else
-    OPAL_MODEX_SEND(status, OPAL_PMIX_GLOBAL, component, bytes, count);
+    OPAL_MODEX_SEND(status, OPAL_PMIX_GLOBAL, &modex_key, bytes, count);
 #endif
     return status;
 }
 
-uint8_t *glue_fetch(const mca_base_component_t *component, GlueName name, size_t *count)
+uint8_t *glue_fetch(GlueName name, size_t *count)
 {
     opal_process_name_t process = {.jobid = name.job, .vpid = name.rank};
     uint8_t *bytes = NULL;
     int status;
-    OPAL_MODEX_RECV(status, component, &process, &bytes, count);
+    OPAL_MODEX_RECV(status, &modex_key, &process, &bytes, count);
     return OPAL_SUCCESS == status ? bytes : NULL;
 }
 

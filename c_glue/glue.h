@@ -13,6 +13,12 @@
 #define MCA_threads_tsd_base_include_HEADER "missing_threads.h"
 #endif
 
+#if OPAL_MAJOR_VERSION >= 6
+/* The convertor's header leads to this one, which needs all of the MPI layer's. */
+#define OMPI_INFO_MEMKIND_H
+typedef struct ompi_memkind_t ompi_memkind_t;
+#endif
+
 #include "opal/constants.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/mca/btl/btl.h"
@@ -44,16 +50,16 @@ enum {
  * Returns the running version, or NULL if there is none. */
 const char *glue_attach(const GlueHooks *hooks);
 
-/* Parameters are safe with any Open MPI too. `storage` holds the default, and outlives the job. */
+/* Parameters are safe with any Open MPI too. `storage` holds the default, and outlives the job.
+ * A level of 0 hides the variable from all but `ompi_info --internal`. */
 void glue_register_parameter(const mca_base_component_t *component, const char *name,
                              const char *help, int level, char **storage);
 
-/* Makes btl_openib_NAME readable. Returns its index, or an error if it is registered already. */
-int glue_register_openib_parameter(const char *name, char **storage);
-void glue_withdraw_parameter(int index);
+/* What `ompi_info --parsable` would print of a variable, to be freed, or NULL if there is none. */
+char *glue_dump_variable(const char *full_name);
 
-/* A variable's value as text, to be freed, or NULL. `*origin` is NULL for a default. */
-char *glue_read_parameter(const char *full_name, const char **origin);
+/* The same for a variable of text that is registered only for this call. `name` may be NULL. */
+char *glue_dump_new_variable(const char *project, const char *framework, const char *name);
 
 /* The rest needs the right Open MPI. */
 
@@ -64,10 +70,10 @@ GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
 void glue_poll_often(int (*progress)(void));
 
-int glue_publish(const mca_base_component_t *component, const uint8_t *bytes, size_t count);
+int glue_publish(const uint8_t *bytes, size_t count);
 
 /* What a process has published, to be freed, or NULL. May block. */
-uint8_t *glue_fetch(const mca_base_component_t *component, GlueName name, size_t *count);
+uint8_t *glue_fetch(GlueName name, size_t *count);
 
 GlueName glue_proc_name(const struct opal_proc_t *proc);
 bool glue_proc_is_like_us(const struct opal_proc_t *proc);

@@ -37,13 +37,21 @@ static ompi_osc_base_component_select_fn_t inner_select;
 static ompi_osc_base_module_t inner;
 static bool watches_calls;
 
+#if OPAL_MAJOR_VERSION >= 6
+typedef size_t count_t;
+typedef ptrdiff_t unit_t;
+#else
+typedef int count_t;
+typedef int unit_t;
+#endif
+
 #define NO_RANK (-1)
 /* Stands for the caller, whose rank is not at hand. */
 #define OWN_RANK INT32_MAX
-#define BUFFER(name) void *name, int name##_count, datatype_t *name##_type
+#define BUFFER(name) void *name, count_t name##_count, datatype_t *name##_type
 #define BUFFER_OF(name) name, name##_count, name##_type
 #define AT int rank, ptrdiff_t offset
-#define TARGET AT, int count, datatype_t *type
+#define TARGET AT, count_t count, datatype_t *type
 #define TARGET_OF rank, offset, count, type
 
 /* Name, the rank that the call is about, parameters and arguments. */
@@ -101,7 +109,7 @@ static int free_window(window_t *win)
     return status;
 }
 
-static int select_window(window_t *win, void **base, size_t size, int unit,
+static int select_window(window_t *win, void **base, size_t size, unit_t unit,
                          struct ompi_communicator_t *comm, struct opal_info_t *info, int flavor,
                          int *model)
 {

@@ -1,25 +1,26 @@
 #!/bin/bash
 # Packs a release build as a .deb that puts the plug-in among Open MPI's own components.
-# Usage: build-deb.sh BUILD_DIRECTORY, from the top of the source tree. Prints the package's path.
+# Run it from the top of the source tree, with the Makefile's BUILT and MPICC in the environment.
+# Prints the package's path.
 set -euo pipefail
 umask 022
-built=$(realpath "$1")
+# shellcheck source=packaging/files.sh
+. packaging/files.sh
+built=$(realpath "$BUILT")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 root=$work/debian/btl-verbs
 
-mpicc=$(command -v "${MPICC:-mpicc}")
-info=$("$(dirname "$mpicc")/ompi_info" --parsable --all)
-components=$(sed -n '/^path:pkglibdir:/{s///p;q}' <<<"$info")
-IFS=. read -r major minor _ < <(sed -n 's/^ompi:version:full://p' <<<"$info")
+components=$(open_mpis_components)
+IFS=. read -r major minor _ < <(open_mpi_version)
 version=$("$built/btl-verbs" --version | cut -d' ' -f2)+openmpi$major.$minor
 architecture=$(dpkg --print-architecture)
 
-install -D -s -m 644 "$built/libmca_btl_verbs.so" "$root$components/mca_btl_verbs.so"
-install -D -s "$built/btl-verbs" "$root/usr/bin/btl-verbs"
-install -D -m 644 -t "$root/usr/share/man/man1" packaging/btl-verbs.1
-gzip -9n "$root/usr/share/man/man1/btl-verbs.1"
-install -D -m 644 -t "$root/usr/share/btl-verbs" mca-params/*.conf
+put_among_components "$root" >/dev/null
+put_command "$root/usr" >/dev/null
+strip "$root/usr/bin/btl-verbs" "$root$components/mca_btl_verbs.so"
+chmod 644 "$root$components/mca_btl_verbs.so"
+gzip -9n "$root"/usr/share/man/man1/*
 install -D -m 644 -t "$root/usr/share/doc/btl-verbs" docs/*.md
 install -D -m 644 -t "$root/usr/share/doc/btl-verbs/figures" docs/figures/*.svg
 install -m 644 LICENSE "$root/usr/share/doc/btl-verbs/copyright"
@@ -45,6 +46,7 @@ Architecture: $architecture
 Maintainer: ${DEBFULLNAME:-btl-verbs contributors} <${DEBEMAIL:-root@localhost}>
 Installed-Size: $(du -sk "$root" | cut -f1)
 Depends: $depends
+Suggests: libopenmpi-dev
 Section: net
 Priority: optional
 Description: RDMA transport for Open MPI $major.$minor on plain verbs

@@ -4,6 +4,7 @@ mod lock;
 mod ompi;
 pub mod protocol;
 pub mod rcache;
+pub mod selection;
 pub mod settings;
 mod simd;
 mod thread;

@@ -1,8 +1,9 @@
 //! The plug-in's own threads.
 
 use std::ffi::{CStr, c_void};
-use std::mem::MaybeUninit;
 use std::{io, ptr};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 /// It is not a `std::thread`, which takes the loader's lock to start, and so would hang a library
 /// that uses MPI while it is being loaded. Dropping it waits for the thread to end.
@@ -19,15 +20,11 @@ impl Thread {
             ptr::null_mut()
         }
         let body = Box::into_raw(Box::new(Some(body)));
-        let (mut id, mut all, mut before) = (0, MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: each set is filled in before it is read, and `main` takes this argument.
-        let status = unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-            let status = libc::pthread_create(&mut id, ptr::null(), main::<F>, body.cast());
-            libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-            status
-        };
+        let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let mut id = 0;
+        // SAFETY: `main` takes this argument.
+        let status = unsafe { libc::pthread_create(&mut id, ptr::null(), main::<F>, body.cast()) };
+        before.thread_set_mask().expect("the mask was in force before");
         if status != 0 {
             // SAFETY: no thread has taken the box.
             drop(unsafe { Box::from_raw(body) });

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, sync::atomic::AtomicU64, sync::atomic::Ordering::Relaxed};
 
+use nix::sys::sysinfo::sysinfo;
+
 use super::handle::{Handles, Purpose};
 use super::hooks::{CHANGES, Hooks};
 use super::{refusals::Request, report, threads::Threads, truncation::Receives};
@@ -9,7 +11,7 @@ use crate::protocol::{Counters, DeviceError, plan::Plan};
 use crate::rcache::{
     Access, Cache, Entry, Limits, Log, Monitor, Refusal, Sources, is_read_only, pages_of,
 };
-use crate::verbs::{Registrar, Waiter, page_bytes};
+use crate::verbs::{Registrar, Waiter};
 
 /// A shorter message is copied sooner than its memory is registered and released.
 const MIN_UNCACHED_BYTES: usize = 256 << 10;
@@ -38,8 +40,7 @@ impl Registrations {
         let trusts_hooks = hooks.is_some() && leave_pinned == Some(true);
         let hooks = hooks.filter(|_| monitor.is_some() || trusts_hooks);
         let sources = Sources { changes: &CHANGES, monitor, trusts_hooks };
-        // SAFETY: the call takes no pointer.
-        let host_bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * page_bytes();
+        let host_bytes = sysinfo().expect("Linux has this call").ram_total() as usize;
         let cached_bytes = host_bytes / 2 / report::own_process().ranks_on_host.max(1);
         let cache = Cache::new(registrar, sources, Limits { locked_bytes, cached_bytes });
         let (threads, handles, failures, unwatched_buffers) = Default::default();

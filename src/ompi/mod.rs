@@ -4,13 +4,14 @@
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `component`, `start`, `module`, `stop`, `helper`, `parameters` | The plug-in's life |
+//! | `component`, `builds`, `priority`, `start`, `module`, `stop`, `helper`, `parameters` | The plug-in's life |
 //! | `procs`, `send`, `one_sided`, `register`, `progress` | The entry points, and the calls back up |
 //! | `state` | All that those share |
 //! | `descriptor`, `callback`, `handle`, `cache` | What Open MPI holds of ours |
 //! | `truncation`, `dynamic_lock`, `fault_tolerance`, `staging`, `refusals` | Each keeps a fault of Open MPI's from reaching the program |
 //! | `hooks`, `threads`, `explain`, `modex`, `report`, `sys` | What the runtime knows, and what we print |
 
+mod builds;
 mod cache;
 mod callback;
 mod component;
@@ -26,6 +27,7 @@ mod module;
 mod offered;
 mod one_sided;
 mod parameters;
+mod priority;
 mod procs;
 mod progress;
 mod refusals;

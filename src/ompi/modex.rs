@@ -5,16 +5,10 @@ use std::slice;
 use super::{report, sys};
 use crate::protocol::{Fault, ModexEntry, Name};
 
-/// The component, whose name and version are the key of every process's entry.
-fn key() -> *const sys::mca_base_component_t {
-    // SAFETY: the module is static, and this field never changes once it has been described.
-    unsafe { (*sys::module()).btl_component.cast() }
-}
-
 pub fn publish(entry: &ModexEntry) {
     let bytes = entry.encode();
-    // SAFETY: the component is static, and the bytes are copied.
-    let status = unsafe { sys::glue_publish(key(), bytes.as_ptr(), bytes.len()) };
+    // SAFETY: the bytes are copied.
+    let status = unsafe { sys::glue_publish(bytes.as_ptr(), bytes.len()) };
     if status != sys::OPAL_SUCCESS {
         report::die(&format!("cannot publish this rank's ports (runtime status {status})"));
     }
@@ -24,9 +18,9 @@ pub fn publish(entry: &ModexEntry) {
 #[cold]
 pub fn fetch(name: Name) -> Result<ModexEntry, Fault> {
     let mut count = 0;
-    // SAFETY: the component is static. The result is null, or `count` bytes that are ours to free.
+    // SAFETY: the result is null, or `count` bytes that are ours to free.
     unsafe {
-        let bytes = sys::glue_fetch(key(), name.into(), &mut count);
+        let bytes = sys::glue_fetch(name.into(), &mut count);
         if bytes.is_null() {
             return Err(Fault::NoModexEntry);
         }

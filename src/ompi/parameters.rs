@@ -1,39 +1,61 @@
 //! MCA parameters and MPI_T counters. Open MPI holds the text of each setting; `settings` reads it.
 
-use std::ffi::{CString, c_char, c_int};
-use std::{env, mem, path::Path, ptr, sync::atomic::AtomicPtr, sync::atomic::Ordering::Relaxed};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CString, c_char};
+use std::{env, fs, ptr};
 
 use super::{guard, state::State, sys};
-use crate::settings::{self, Given, PARAMETERS, Settings};
+use crate::settings::{
+    self, BUILD_VARIABLE, GIVEN_PREFIX, Given, PARAMETERS, Parameter, Settings, dump,
+};
 use crate::{lock::Lock, protocol::COUNTERS};
 
 /// The variables that list the files which Open MPI has read settings from.
-const FILE_LISTS: [&str; 2] = ["mca_base_param_files", "mca_base_envar_file_prefix"];
+const FILE_LISTS: [&str; 3] =
+    ["mca_base_param_files", "mca_base_envar_file_prefix", "mca_base_override_param_file"];
+/// What `glue_register_parameter` takes for a hidden variable.
+const HIDDEN: u8 = 0;
 
 fn c_text(text: &str) -> CString {
-    CString::new(text).expect("our own names and help have no NUL")
+    CString::new(text).expect("neither our texts nor Open MPI's have a NUL")
 }
 
-/// Where Open MPI keeps each parameter's value.
-static VALUES: [AtomicPtr<c_char>; PARAMETERS.len()] =
-    [const { AtomicPtr::new(ptr::null_mut()) }; PARAMETERS.len()];
+/// Where Open MPI keeps each variable's value, by name.
+static VALUES: Lock<BTreeMap<String, Box<usize>>> = Lock::new(BTreeMap::new());
 
-/// The openib variables that we have registered, each with the place of its value.
-static BORROWED_NAMES: Lock<Vec<(c_int, Box<AtomicPtr<c_char>>)>> = Lock::new(Vec::new());
-
-pub fn register(component: *const sys::mca_base_component_t) {
-    for (parameter, value) in PARAMETERS.iter().zip(&VALUES) {
-        let [name, help, default] = [parameter.name, parameter.help, parameter.default].map(c_text);
-        value.store(default.as_ptr().cast_mut(), Relaxed);
-        let (level, storage) = (parameter.level.into(), value.as_ptr());
-        // SAFETY: Open MPI copies all three texts, and stores its copy of the value.
-        unsafe {
-            sys::glue_register_parameter(component, name.as_ptr(), help.as_ptr(), level, storage);
-        }
+fn register_text(component: *const sys::mca_base_component_t, texts: [&str; 3], level: u8) {
+    let [name, help, default] = texts.map(c_text);
+    let mut values = VALUES.lock();
+    let storage =
+        ptr::from_mut(&mut **values.entry(texts[0].into()).or_default()).cast::<*mut c_char>();
+    // SAFETY: Open MPI copies all three texts, and stores its copy of the value in a place that lasts.
+    unsafe {
+        storage.write(default.as_ptr().cast_mut());
+        sys::glue_register_parameter(
+            component,
+            name.as_ptr(),
+            help.as_ptr(),
+            level.into(),
+            storage,
+        );
     }
 }
 
-pub fn register_counters(component: *const sys::mca_base_component_t) {
+/// `build` is this build's file, and the version that it is for.
+pub fn register(component: *const sys::mca_base_component_t, build: [&str; 2]) {
+    register_text(component, [BUILD_VARIABLE, build[0], build[1]], HIDDEN);
+    let given = all_given();
+    let inherited = settings::inherited(|name| given.get(name).cloned());
+    for parameter in PARAMETERS {
+        let (help, default) = match inherited.get(parameter.name) {
+            Some(it) => (&*format!("{} Now set by {it}.", parameter.help), &*it.given.value),
+            None => (parameter.help, parameter.default),
+        };
+        register_text(component, [parameter.name, help, default], parameter.level);
+    }
+    for (name, Given { value, origin }) in &all_given() {
+        register_text(component, [&format!("{GIVEN_PREFIX}{name}"), origin, value], HIDDEN);
+    }
     for (index, counter) in COUNTERS.iter().enumerate() {
         let [name, help] = [counter.name, counter.help].map(c_text);
         // A level says how things stand, rather than how often something has happened.
@@ -50,60 +72,72 @@ pub extern "C" fn read_counter(index: usize) -> u64 {
     guard(|| State::shared().map_or(0, |state| (COUNTERS[index].read)(&state.counters())))
 }
 
-/// A variable's text, and its origin unless it is the default.
-fn read(full_name: &str) -> Option<(String, Option<String>)> {
-    let mut origin = ptr::null();
-    // SAFETY: the value is ours to free, and the origin is Open MPI's.
-    unsafe {
-        let value = sys::glue_read_parameter(c_text(full_name).as_ptr(), &mut origin);
-        Some((sys::take_text(value)?, sys::copy_text(origin)))
-    }
+/// A registered variable, as `ompi_info` would print it.
+fn dump_of(full_name: &str) -> Option<String> {
+    // SAFETY: the name is only read, and the result is ours to free.
+    unsafe { sys::take_text(sys::glue_dump_variable(c_text(full_name).as_ptr())) }
+}
+
+fn value_of(full_name: &str) -> Option<String> {
+    dump::field(&dump_of(full_name)?, full_name, "value").map(Into::into)
+}
+
+/// What the user has set a parameter to, whether or not its component has registered it.
+///
+/// Open MPI also finds a variable by its project's name and its own. So `btl_openib_mtu` is read as
+/// `openib_mtu` of a project `btl`, which cannot clash with the variable that openib may register.
+pub fn given(full_name: &str) -> Option<Given> {
+    let parts: Vec<_> = full_name.splitn(3, '_').map(c_text).collect();
+    // Open MPI would print another component's number or choice in words of its own.
+    let is_text = parts.len() == 1 || full_name.starts_with(settings::PREFIX);
+    let (dump, name) = match &parts[..] {
+        _ if is_text && let Some(dump) = dump_of(full_name) => {
+            return dump::given(&dump, full_name);
+        }
+        // SAFETY: the texts are copied, and the result is ours to free.
+        [list] => unsafe {
+            (sys::glue_dump_new_variable(c"ompi".as_ptr(), list.as_ptr(), ptr::null()), full_name)
+        },
+        // SAFETY: as above.
+        [project, framework, name] => unsafe {
+            let dump =
+                sys::glue_dump_new_variable(project.as_ptr(), framework.as_ptr(), name.as_ptr());
+            (dump, full_name.split_once('_')?.1)
+        },
+        _ => return None,
+    };
+    // SAFETY: it is null or ours to free.
+    dump::given(&unsafe { sys::take_text(dump) }?, name)
+}
+
+/// Every setting under our prefix or openib's, known or not. Open MPI cannot list those, so it is asked
+/// about each such word of the environment and of its files.
+pub fn all_given() -> BTreeMap<String, Given> {
+    let lists: Vec<String> = FILE_LISTS.into_iter().filter_map(value_of).collect();
+    let files = lists.iter().flat_map(|list| list.split([',', ':'])).flat_map(fs::read);
+    let texts = files.chain(env::vars_os().map(|(name, _)| name.into_encoded_bytes()));
+    let known = PARAMETERS.iter().flat_map(Parameter::full_names);
+    let names: BTreeSet<_> =
+        texts.flat_map(|text| settings::names_in(&text)).chain(known).collect();
+    let setting =
+        |name: String| Some((name.clone(), given(&name).filter(|it| !it.value.is_empty())?));
+    names.into_iter().filter_map(setting).collect()
+}
+
+pub fn resolve() -> Result<Settings, settings::Error> {
+    let given = all_given();
+    let mut settings = settings::resolve(|name| given.get(name).cloned())?;
+    settings.warnings.extend(settings::misspellings(given.into_keys()));
+    Ok(settings)
+}
+
+/// Whether the job has named the plug-in, rather than left the choice to Open MPI.
+pub fn is_asked_for() -> bool {
+    value_of("btl").is_some_and(|list| settings::includes(&list, "verbs"))
+        || resolve().is_ok_and(|settings| settings.require)
 }
 
 /// What the user has set `mpi_leave_pinned` to, unless it is left to the network.
 pub fn leave_pinned() -> Option<bool> {
-    let (value, origin) = read("mpi_leave_pinned")?;
-    origin.and(value.parse::<i32>().ok()).filter(|&value| value >= 0).map(|value| value > 0)
-}
-
-fn borrow_openib_name(name: &str) {
-    let (name, value) = (c_text(name), Box::<AtomicPtr<c_char>>::default());
-    // SAFETY: Open MPI copies the name, and the value's place is kept until the name is withdrawn.
-    let index = unsafe { sys::glue_register_openib_parameter(name.as_ptr(), value.as_ptr()) };
-    if index >= 0 {
-        BORROWED_NAMES.lock().push((index, value));
-    }
-}
-
-/// They are in another component's group, which Open MPI does not withdraw along with ours.
-pub fn withdraw_openib_names() {
-    for (index, _value) in mem::take(&mut *BORROWED_NAMES.lock()) {
-        // SAFETY: the variable is ours, and one that is already withdrawn is left alone.
-        unsafe { sys::glue_withdraw_parameter(index) };
-    }
-}
-
-/// Reads every setting. An openib name is looked up rather than made a synonym, which would win
-/// over the new name. This must come after all components have registered, so as to share openib's
-/// own variables if it is loaded, and before any has given up and withdrawn them.
-pub fn resolve() -> Result<Settings, settings::Error> {
-    let mut settings = settings::resolve(|full_name| {
-        if let Some(name) = full_name.strip_prefix(settings::OPENIB_PREFIX) {
-            borrow_openib_name(name);
-        }
-        let (value, origin) = read(full_name)?;
-        Some(Given { value, origin: origin? })
-    })?;
-    settings.warnings.extend(settings::misspellings(typed_names().into_iter()));
-    Ok(settings)
-}
-
-/// Every parameter name that the user has typed, known or not.
-pub fn typed_names() -> Vec<String> {
-    let in_environment = env::vars_os().filter_map(|(name, _)| {
-        Some(name.to_str()?.strip_prefix(settings::file::ENVIRONMENT_PREFIX)?.to_owned())
-    });
-    let lists: Vec<String> = FILE_LISTS.iter().filter_map(|name| Some(read(name)?.0)).collect();
-    let files = lists.iter().flat_map(|list| list.split([',', ':']));
-    in_environment.chain(files.flat_map(|file| settings::names_in_file(Path::new(file)))).collect()
+    dump::given(&dump_of("mpi_leave_pinned")?, "mpi_leave_pinned")?.value.parse().ok()
 }

@@ -72,7 +72,7 @@ extern "C" fn stop_at_exit() {
 fn describe_settings(settings: &Settings) {
     if report::own_process().is_verbose {
         let effective = settings.effective.iter().map(ToString::to_string);
-        let ignored = settings::ignored(parameters::typed_names().into_iter());
+        let ignored = settings::ignored(parameters::all_given().into_keys());
         report::lines(&effective.chain(ignored).collect::<Vec<_>>());
     }
 }

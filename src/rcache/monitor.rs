@@ -4,11 +4,13 @@
 //! locks held. So this thread never allocates or frees, and takes no lock but that of [`Changes`].
 
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
-use std::{io, ptr, thread};
+use std::{ptr, thread};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::changes::Changes;
 use super::userfaultfd::{State, Unavailable, Userfaultfd};
@@ -33,12 +35,11 @@ pub struct Monitor {
 }
 
 /// An eventfd that is written to when this is dropped.
-struct Stop(Arc<OwnedFd>);
+struct Stop(Arc<EventFd>);
 
 impl Drop for Stop {
     fn drop(&mut self) {
-        // SAFETY: the descriptor is open.
-        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+        _ = self.0.write(1);
     }
 }
 
@@ -49,12 +50,8 @@ impl Monitor {
         notify: impl Fn() + Send + 'static,
     ) -> Result<Self, Unavailable> {
         let userfaultfd = Arc::new(Userfaultfd::open()?);
-        // SAFETY: the call takes no pointer.
-        let stop = Arc::new(match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) } {
-            -1 => return Err(Unavailable::NoThread(io::Error::last_os_error())),
-            // SAFETY: the descriptor was just made, and nothing else has it.
-            fd => unsafe { OwnedFd::from_raw_fd(fd) },
-        });
+        let stop = EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+        let stop = Arc::new(stop.map_err(|errno| Unavailable::NoThread(errno.into()))?);
         let (own_userfaultfd, own_stop) = (Arc::clone(&userfaultfd), Arc::clone(&stop));
         let thread = Thread::spawn(c"btl_verbs_uffd", move || {
             run(&own_userfaultfd, &own_stop, changes, &notify);
@@ -87,7 +84,7 @@ impl Monitor {
     }
 }
 
-fn run(userfaultfd: &Userfaultfd, stop: &OwnedFd, changes: &Changes, notify: &impl Fn()) {
+fn run(userfaultfd: &Userfaultfd, stop: &EventFd, changes: &Changes, notify: &impl Fn()) {
     let readable = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
     let mut fds = [userfaultfd.as_raw_fd(), stop.as_raw_fd()].map(readable);
     // The kernel counts this down.

@@ -1,23 +1,24 @@
 //! Turns the text of MCA parameters into checked settings.
 //!
-//! Every parameter is registered with Open MPI as a string and read here, so that a value means
-//! the same in every version of Open MPI and to the `btl-verbs` command.
+//! Every parameter is registered with Open MPI as a string and read here. Open MPI's numbers and
+//! switches would refuse `auto`, which every parameter takes.
 
 #![forbid(unsafe_code)]
 
-pub mod file;
+pub mod dump;
 mod names;
 mod queues;
 mod sizes;
 mod table;
 mod value;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-pub use file::names_in_file;
 pub use names::{
-    OPENIB_PREFIX, PREFIX, RETIRED, ignored, misspellings, parameter_named, why_ignored,
+    BUILD_VARIABLE, ENVIRONMENT_PREFIX, GIVEN_PREFIX, OPENIB_PREFIX, PREFIX, RETIRED, allows,
+    ignored, includes, misspellings, names_in, parameter_named, why_ignored,
 };
 pub use queues::{QueueError, parse_receive_queues, receive_queues_text};
 pub use table::{PARAMETERS, Parameter};
@@ -120,7 +121,7 @@ impl Default for ModuleSettings {
             rdma_pipeline_send_length: 1 << 20,
             rdma_pipeline_frag_size: 1 << 20,
             min_rdma_pipeline_size: None,
-            exclusivity: 1024,
+            exclusivity: 1025,
             latency: 4,
             bandwidth: None,
             put: true,
@@ -184,6 +185,12 @@ pub fn resolve(lookup: impl FnMut(&str) -> Option<Given>) -> Result<Settings, Er
     settings.warnings.extend(chosen.get("ib_timeout").and_then(|it| slow_timeout(it, &settings)));
     settings.effective = PARAMETERS.iter().map(|it| chosen.describe(it, &settings)).collect();
     Ok(settings)
+}
+
+/// The parameters that take their values from openib's names.
+pub fn inherited(lookup: impl FnMut(&str) -> Option<Given>) -> BTreeMap<&'static str, Typed> {
+    let chosen = Chosen::gather(lookup).into_iter().flat_map(|chosen| chosen.0);
+    chosen.filter(|(_, typed)| typed.is_openibs()).map(|(it, typed)| (it.name, typed)).collect()
 }
 
 impl Typed {

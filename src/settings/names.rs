@@ -7,6 +7,13 @@ use super::{PARAMETERS, Parameter};
 
 pub const PREFIX: &str = "btl_verbs_";
 pub const OPENIB_PREFIX: &str = "btl_openib_";
+/// What Open MPI puts before a parameter's name to make its environment variable.
+pub const ENVIRONMENT_PREFIX: &str = "OMPI_MCA_";
+/// For each setting that it has read, the plug-in has a hidden variable of this and the setting's name,
+/// with its origin for help. That is how `btl-verbs` learns of them from `ompi_info`.
+pub const GIVEN_PREFIX: &str = "given_";
+/// Another hidden one: the Open MPI that the loaded build is for, with its file for help.
+pub const BUILD_VARIABLE: &str = "build";
 
 /// Open MPI itself registers these for every component.
 const VERSION_NAMES: &[&str] = &["major_version", "minor_version", "release_version"];
@@ -64,6 +71,27 @@ pub const RETIRED: &[(&[&str], &str)] = &[
         "puts and gets of any length and alignment work; see max_hw_msg_size",
     ),
 ];
+
+/// The words of a text that start with our prefix or openib's.
+pub fn names_in(text: &[u8]) -> Vec<String> {
+    let text = String::from_utf8_lossy(text);
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c));
+    let names = words.map(|word| word.trim_start_matches(ENVIRONMENT_PREFIX));
+    let has_prefix = |name: &&str| {
+        [PREFIX, OPENIB_PREFIX].iter().any(|it| name.len() > it.len() && name.starts_with(it))
+    };
+    names.filter(has_prefix).map(Into::into).collect()
+}
+
+/// Whether a framework's list asks for a component by name, as `self,tcp` does and `^ucx` does not.
+pub fn includes(list: &str, component: &str) -> bool {
+    !list.starts_with('^') && list.split(',').any(|name| name == component)
+}
+
+/// Whether a framework's list, such as `self,tcp` or `^ucx`, lets a component run.
+pub fn allows(list: &str, component: &str) -> bool {
+    list.is_empty() || includes(list.trim_start_matches('^'), component) != list.starts_with('^')
+}
 
 /// The parameter that a full name sets, under our prefix or openib's.
 pub fn parameter_named(name: &str) -> Option<&'static Parameter> {

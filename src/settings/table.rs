@@ -320,8 +320,8 @@ parameters! {
     set!(settings.ports.want_fork_support, |text| tristate(text)?);
 
     /// Of the BTLs that reach a peer, Open MPI sends over those with the highest value. TCP has
-    /// 100, and shared memory 65536.
-    exclusivity = "1024", level 7, openib [exclusivity],
+    /// 100, openib 1024, and shared memory 65536.
+    exclusivity = "1025", level 7, openib [exclusivity],
     set!(settings.module.exclusivity, |text| whole(text, 0..=u32::MAX)?);
 
     /// Microseconds. Among BTLs of equal exclusivity, the lowest carries small messages.

@@ -19,7 +19,7 @@ pub fn bare(text: &str) -> &str {
     unquoted(text.split('#').next().unwrap_or_default())
 }
 
-pub fn unquoted(text: &str) -> &str {
+fn unquoted(text: &str) -> &str {
     let text = text.trim();
     let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     inside('"').or_else(|| inside('\'')).map_or(text, str::trim)

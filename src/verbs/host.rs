@@ -7,6 +7,10 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::{fs, iter, mem, ptr};
 
+use nix::sched::sched_getaffinity;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
 use super::options::Subnet;
 
 /// A network device in this process's network namespace.
@@ -22,6 +26,7 @@ pub struct Netdev {
     pub addresses: Vec<Subnet>,
 }
 
+/// nix would cut the hardware address of an IPoIB device to 6 bytes.
 pub fn netdevs() -> Vec<Netdev> {
     let mut list = ptr::null_mut();
     // SAFETY: `list` is writable.
@@ -134,16 +139,8 @@ pub fn is_near(device_sysfs: &Path) -> bool {
     let Ok(local_cpus) = fs::read_to_string(device_sysfs.join("device/local_cpus")) else {
         return true;
     };
-    // SAFETY: a CPU set is an array of numbers.
-    let mut allowed: libc::cpu_set_t = unsafe { mem::zeroed() };
-    // SAFETY: `allowed` is writable, and that is its size.
-    if unsafe { libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed) } != 0 {
-        return true;
-    }
-    cpus_in_mask(&local_cpus)
-        .take_while(|&cpu| cpu < libc::CPU_SETSIZE as usize)
-        // SAFETY: the CPU is within the set.
-        .any(|cpu| unsafe { libc::CPU_ISSET(cpu, &allowed) })
+    let Ok(allowed) = sched_getaffinity(Pid::from_raw(0)) else { return true };
+    cpus_in_mask(&local_cpus).any(|cpu| allowed.is_set(cpu) == Ok(true))
 }
 
 /// The CPUs, ascending, in a mask as sysfs prints it.
@@ -155,16 +152,13 @@ fn cpus_in_mask(mask: &str) -> impl Iterator<Item = usize> {
 
 /// The size of a page, which is the unit in which the kernel pins and counts memory.
 pub fn page_bytes() -> usize {
-    // SAFETY: the call takes no pointer, and Linux always knows the answer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux always knows it") as usize
 }
 
 /// What `ulimit -l` says, or `None` for no limit.
 pub fn ulimit_bytes() -> Option<usize> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+    let (bytes, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (bytes != RLIM_INFINITY).then_some(bytes as usize)
 }
 
 /// The limit that binds this process.

@@ -3,8 +3,9 @@
 //! A driver that cannot take a device away from its users, such as rxe or siw, waits for them instead.
 //! Verbs raises no event for that, and rdma_cm may raise its own only once the wait is over.
 
-use std::mem;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
+use nix::sys::socket::*;
 
 /// The kernel's own multicast group, as opposed to udev's.
 const KERNEL_GROUP: u32 = 1;
@@ -14,16 +15,10 @@ pub struct Removals(OwnedFd);
 impl Removals {
     /// `None` where a sandbox forbids it.
     pub fn open() -> Option<Self> {
-        let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: the new descriptor is ours alone, and the address holds only numbers and is that long.
-        unsafe {
-            let fd = libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_KOBJECT_UEVENT);
-            let socket = (fd >= 0).then(|| Self(OwnedFd::from_raw_fd(fd)))?;
-            let mut address: libc::sockaddr_nl = mem::zeroed();
-            (address.nl_family, address.nl_groups) = (libc::AF_NETLINK as u16, KERNEL_GROUP);
-            let bytes = size_of_val(&address) as u32;
-            (libc::bind(fd, (&raw const address).cast(), bytes) == 0).then_some(socket)
-        }
+        let (flags, protocol) =
+            (SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, SockProtocol::NetlinkKObjectUEvent);
+        let socket = socket(AddressFamily::Netlink, SockType::Datagram, flags, protocol).ok()?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_GROUP)).ok().map(|()| Self(socket))
     }
 
     pub fn event_fd(&self) -> RawFd {
@@ -33,10 +28,8 @@ impl Removals {
     /// Takes one uevent, and gives the name of the character device if it is about the end of one.
     pub fn next(&self) -> Option<String> {
         let mut uevent = [0u8; 1024];
-        // SAFETY: the descriptor is ours, and the buffer is that long.
-        let bytes =
-            unsafe { libc::recv(self.event_fd(), uevent.as_mut_ptr().cast(), uevent.len(), 0) };
-        removed_device(&uevent[..bytes.try_into().ok()?]).map(String::from)
+        let bytes = recv(self.event_fd(), &mut uevent, MsgFlags::empty()).ok()?;
+        removed_device(&uevent[..bytes]).map(String::from)
     }
 }
 

@@ -1,11 +1,14 @@
 //! The one place to sleep: an epoll set of every event descriptor, and a way to be woken.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::ptr;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::sys::{check, last_error};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
 use crate::protocol::fabric::MAX_RAILS;
 use crate::protocol::fault::DeviceError;
 
@@ -19,8 +22,8 @@ const WAKE: u64 = u64::MAX;
 pub struct Waiter(Arc<Descriptors>);
 
 struct Descriptors {
-    epoll: OwnedFd,
-    wake: OwnedFd,
+    epoll: Epoll,
+    wake: EventFd,
 }
 
 /// A watched descriptor that has something to say.
@@ -31,17 +34,19 @@ pub(super) struct Ready {
     pub closed: bool,
 }
 
+fn failed(call: &'static str) -> impl Fn(Errno) -> DeviceError {
+    move |errno| DeviceError { call, errno: errno as i32 }
+}
+
+fn borrow<'a>(fd: RawFd) -> BorrowedFd<'a> {
+    // SAFETY: each caller's descriptor is open during its call, and nothing keeps the result.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
 impl Waiter {
     pub(super) fn new() -> Result<Self, DeviceError> {
-        let own = |call, fd| match fd {
-            -1 => Err(last_error(call)),
-            // SAFETY: the descriptor was just made, and nothing else has it.
-            _ => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-        };
-        // SAFETY: the call takes no pointer.
-        let epoll = own("epoll_create1", unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) })?;
-        // SAFETY: the call takes no pointer.
-        let wake = own("eventfd", unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) })?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed("epoll_create1"))?;
+        let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(failed("eventfd"))?;
         let waiter = Self(Arc::new(Descriptors { epoll, wake }));
         waiter.watch(waiter.0.wake.as_raw_fd(), WAKE).map(|()| waiter)
     }
@@ -49,15 +54,13 @@ impl Waiter {
     /// Sleeps until an event comes, [`wake`](Self::wake) is called, or the time is up. True if
     /// `next_event` may have something.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
-        let rounded_up = |limit: Duration| limit.as_nanos().div_ceil(1_000_000);
-        let limit_ms = limit.map_or(-1, |limit| rounded_up(limit).try_into().unwrap_or(i32::MAX));
+        let rounded_up = |limit: Duration| limit.as_nanos().div_ceil(1_000_000).try_into();
+        let limit = limit.map_or(Ok(EpollTimeout::NONE), rounded_up);
         let mut has_events = false;
-        for ready in self.select(limit_ms) {
-            if ready.token == WAKE {
-                // SAFETY: the descriptor is ours, and the count is writable.
-                unsafe { libc::eventfd_read(self.0.wake.as_raw_fd(), &mut 0) };
-            } else {
-                has_events = true;
+        for ready in self.select(limit.unwrap_or(EpollTimeout::MAX)) {
+            match ready.token {
+                WAKE => _ = self.0.wake.read(),
+                _ => has_events = true,
             }
         }
         has_events
@@ -65,44 +68,37 @@ impl Waiter {
 
     /// Ends the current wait, or else the next.
     pub fn wake(&self) {
-        // SAFETY: the descriptor is ours.
-        unsafe { libc::eventfd_write(self.0.wake.as_raw_fd(), 1) };
+        _ = self.0.wake.write(1);
     }
 
     /// Adds a descriptor until it is closed, and makes it non-blocking and close-on-exec.
     pub(super) fn watch(&self, fd: RawFd, token: u64) -> Result<(), DeviceError> {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: token };
-        // SAFETY: these calls change only flags and the set, and `event` is readable.
-        unsafe {
-            let flags = libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK;
-            check("fcntl", libc::fcntl(fd, libc::F_SETFL, flags))?;
-            check("fcntl", libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC))?;
-            let epoll = self.0.epoll.as_raw_fd();
-            check("epoll_ctl", libc::epoll_ctl(epoll, libc::EPOLL_CTL_ADD, fd, &mut event))
-        }
+        let control = |command| fcntl(borrow(fd), command).map_err(failed("fcntl"));
+        let flags = OFlag::from_bits_retain(control(FcntlArg::F_GETFL)?);
+        control(FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+        control(FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+        self.0
+            .epoll
+            .add(borrow(fd), EpollEvent::new(EpollFlags::EPOLLIN, token))
+            .map_err(failed("epoll_ctl"))
     }
 
     pub(super) fn unwatch(&self, fd: RawFd) {
-        let epoll = self.0.epoll.as_raw_fd();
-        // SAFETY: removal takes no event.
-        unsafe { libc::epoll_ctl(epoll, libc::EPOLL_CTL_DEL, fd, ptr::null_mut()) };
+        _ = self.0.epoll.delete(borrow(fd));
     }
 
     /// What is ready now. A pending wake is left for the sleeper.
     pub(super) fn ready(&self) -> impl Iterator<Item = Ready> + use<> {
-        self.select(0).filter(|ready| ready.token != WAKE)
+        self.select(EpollTimeout::ZERO).filter(|ready| ready.token != WAKE)
     }
 
-    fn select(&self, limit_ms: i32) -> impl Iterator<Item = Ready> + use<> {
-        let mut events = [libc::epoll_event { events: 0, u64: 0 }; MAX_SOURCES];
-        let epoll = self.0.epoll.as_raw_fd();
-        // SAFETY: the array has that much room.
-        let count =
-            unsafe { libc::epoll_wait(epoll, events.as_mut_ptr(), MAX_SOURCES as i32, limit_ms) };
+    fn select(&self, limit: EpollTimeout) -> impl Iterator<Item = Ready> + use<> {
+        let mut events = [EpollEvent::empty(); MAX_SOURCES];
         // A signal handler ends the wait with nothing to report.
-        events.into_iter().take(count.try_into().unwrap_or(0)).map(|event| Ready {
-            token: event.u64,
-            closed: event.events & libc::EPOLLIN as u32 == 0,
+        let count = self.0.epoll.wait(&mut events, limit).unwrap_or(0);
+        events.into_iter().take(count).map(|event| Ready {
+            token: event.data(),
+            closed: !event.events().contains(EpollFlags::EPOLLIN),
         })
     }
 }
@@ -118,9 +114,9 @@ mod tests {
         let waiter = Waiter::new().unwrap();
         waiter.wake();
         assert_eq!(waiter.ready().count(), 0);
-        assert_eq!(waiter.select(0).count(), 1);
+        assert_eq!(waiter.select(EpollTimeout::ZERO).count(), 1);
         assert!(!waiter.wait(None));
-        assert_eq!(waiter.select(0).count(), 0);
+        assert_eq!(waiter.select(EpollTimeout::ZERO).count(), 0);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bed::Job;
 
-use crate::stage::{Cases, HOST_MPI, On, both_series, take_turn};
+use crate::stage::{Cases, HOST_MPI, On, every_series, take_turn};
 
 #[test]
 fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
@@ -13,7 +13,7 @@ fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
         let output = cases.verify(On::Adapter.run(&cases.job.clone().summary()));
         output.summary().unwrap().rank(0).ports[0].mtu_bytes
     };
-    for mpi in both_series() {
+    for mpi in every_series() {
         let old =
             Cases::under(mpi, "count=3 ping_pong").with(|job| job.mca("btl_openib_ib_mtu", 3));
         assert_eq!(mtu_bytes(&old), 1024);
@@ -27,7 +27,7 @@ fn an_openib_setting_counts_unless_its_twin_is_set_even_in_a_file() {
 
 #[test]
 fn a_misspelt_name_and_an_absent_device_each_get_one_warning() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let file = On::Adapter.bed().fresh_directory().unwrap().join("tune");
         fs::write(&file, "--mca btl_verbs_eager_limt 64k\n").unwrap();
         let cases = Cases::under(mpi, "count=3 ping_pong").set("sumary=1");

@@ -17,7 +17,7 @@ fn thermodynamics(output: &Output) -> Vec<&str> {
     lines.skip(1).take_while(|line| !line.starts_with("Loop time")).collect()
 }
 
-on_beds!(lammps_melts_as_it_does_over_tcp: adapter soft_roce; full two_guests);
+on_beds!(lammps_melts_as_it_does_over_tcp: adapter; full soft_roce two_guests);
 fn lammps_melts_as_it_does_over_tcp(on: On) {
     melt(on, 0);
 }

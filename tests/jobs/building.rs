@@ -35,7 +35,7 @@ fn refusal(version: &str, source: Option<&Path>) -> String {
 
 #[test]
 fn an_unsupported_series_is_refused_by_name() {
-    for version in ["6.0.0rc2", "4.0.7", "5.1.0", "4.10.0"] {
+    for version in ["6.1.0", "4.0.7", "5.1.0", "4.10.0"] {
         let said = refusal(version, None);
         assert!(said.contains(&format!("Open MPI {version} is not supported")), "{said}");
     }

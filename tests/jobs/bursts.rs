@@ -20,7 +20,7 @@ fn a_burst_arrives_while_its_sender_sleeps(on: On) {
     assert!(report.during("send_burst_then_sleep", 0, "held_messages") > 0);
 }
 
-on_beds!(blocking_sends_arrive_when_queues_are_tiny: adapter soft_roce);
+on_beds!(blocking_sends_arrive_when_queues_are_tiny: adapter; full soft_roce);
 fn blocking_sends_arrive_when_queues_are_tiny(on: On) {
     for queues in ["S,65536,8,4,2", "P,128,4:P,65536,4"] {
         let cases = Cases::new("count=200 send_burst_then_sleep");

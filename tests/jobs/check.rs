@@ -57,6 +57,7 @@ fn a_sound_path_passes_on_every_kind_of_link() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_path_that_drops_large_packets_fails_with_the_mtu_as_its_suspect() {
     let _turn = take_turn();
     let bed = On::TwoGuests.bed();

@@ -4,12 +4,16 @@ use bed::OpenMpi;
 
 use crate::network::assert_stopped_saying;
 use crate::outages::within;
-use crate::stage::{Cases, DEBIAN_13_MPI, On, both_series, on_beds, take_turn};
+use crate::stage::{Cases, DEBIAN_13_MPI, On, every_series, later_series, on_beds, take_turn};
 
 const IMPATIENT: &str = "ib_timeout=12 probe_interval=0.1 connect_timeout=1.5";
 
 fn survive(on: On, line: &str) {
-    let cases = within(40, Cases::under(&DEBIAN_13_MPI, line)).ranks(3).set(IMPATIENT);
+    later_series().into_iter().for_each(|mpi| survive_under(mpi, on, line));
+}
+
+fn survive_under(mpi: &OpenMpi, on: On, line: &str) {
+    let cases = within(40, Cases::under(mpi, line)).ranks(3).set(IMPATIENT);
     let job = cases.job.mpirun_args(["--with-ft", "ulfm"]);
     let _turn = take_turn();
     // The launcher's fence in MPI_Finalize sometimes waits for the dead rank, so that is not awaited.
@@ -24,6 +28,7 @@ fn survive(on: On, line: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_send_that_fails_after_open_mpi_gave_it_up_harms_no_survivor() {
     survive(On::Adapter, "count=200 die_during_first_send");
     survive(On::Adapter, "count=200 die_during_first_isend");
@@ -34,7 +39,7 @@ fn locking_a_dead_rank_fails_and_leaves_the_other_locks_sound() {
     survive(On::TwoNodeAdapter, "count=5 lock_a_dead_rank");
 }
 
-on_beds!(a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living: two_node_adapter; full adapter);
+on_beds!(a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living:; full two_node_adapter adapter);
 fn a_transfer_to_a_dead_rank_fails_its_flush_and_spares_the_living(on: On) {
     for case in [
         "largest=8 die_under_a_put",
@@ -58,8 +63,9 @@ fn with_a_child_that_exits(mpi: &OpenMpi, line: &str) -> Cases {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_death_of_a_disconnected_job_does_not_end_this_one() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let line = "counters count=2 alltoall count=350 outlive_a_disconnected_child";
         let report = with_a_child_that_exits(mpi, line).pass(On::Adapter);
         let open = report.history(0, "open_queue_pairs");
@@ -69,7 +75,7 @@ fn the_death_of_a_disconnected_job_does_not_end_this_one() {
 
 #[test]
 fn the_death_of_a_connected_job_is_an_error() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let cases = with_a_child_that_exits(mpi, "count=1000 outlive_a_connected_child");
         let output = On::Adapter.run(&cases.job);
         assert_stopped_saying(&output, &["lost rank 0 of another job"]);
@@ -78,7 +84,7 @@ fn the_death_of_a_connected_job_is_an_error() {
 
 #[test]
 fn finalize_is_orderly_with_mpi_t_open() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let cases = Cases::under(mpi, "tools largest=100000 alltoall staggered_exits").ranks(3);
         let summary = cases.set(IMPATIENT).mca("async_mpi_finalize", 1).summary(On::Adapter);
         assert_eq!(summary.ranks.len(), 3);

@@ -17,7 +17,7 @@ fn with_queues(queues: &[&str], line: &str) -> Cases {
     })
 }
 
-on_beds!(queues_of_the_same_sizes_agree_whatever_their_kinds_and_depths: adapter soft_roce; full soft_iwarp);
+on_beds!(queues_of_the_same_sizes_agree_whatever_their_kinds_and_depths: adapter; full soft_roce soft_iwarp);
 fn queues_of_the_same_sizes_agree_whatever_their_kinds_and_depths(on: On) {
     let queues = ["P,256,8:S,16384,64", "S,256,512:P,16384,4", "P,256,128:P,16384,32"];
     let line = "count=150 largest=70000 alltoall sizes stream bursts all_flood_all";

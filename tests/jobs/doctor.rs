@@ -7,15 +7,24 @@ use std::sync::LazyLock;
 use bed::{Command, Host, OpenMpi, Output};
 use serde_json::Value;
 
-use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, library, program, take_turn};
+use crate::selection::with_no_flag;
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, every_series, library, program, take_turn};
 
 /// The release build, which a guest runs many times faster.
+/// With the packages that `make` builds, since their features decide what Cargo can reuse.
 pub static BTL_VERBS: LazyLock<PathBuf> =
-    LazyLock::new(|| bed::build_release("btl-verbs", "btl-verbs").unwrap());
+    LazyLock::new(|| bed::build_release(&["btl-verbs", "btl-verbs-command"], "btl-verbs").unwrap());
 
 fn doctor_with(mpi: &OpenMpi, plugin: &Path, arguments: &str) -> Command {
     let path = format!("{}:SYSTEM_DEFAULT", plugin.parent().unwrap().display());
-    let command = mpi.command(&*BTL_VERBS).args(["doctor", "--mca", "mca_base_component_path"]);
+    let command = mpi.command(&*BTL_VERBS);
+    // From 5.0 on it runs mpirun, which must stay off the host's network.
+    let command = if mpi.is_5_or_later() {
+        mpi.prepare_launch(command, On::Adapter.bed()).unwrap()
+    } else {
+        command
+    };
+    let command = command.args(["doctor", "--mca", "mca_base_component_path"]);
     command.arg(path).args(arguments.split_whitespace())
 }
 
@@ -174,7 +183,7 @@ fn settings_come_from_where_a_job_would_take_them() {
     examine(On::Adapter, command.env("HOME", &home).current_dir(&home))
         .passes()
         .finds("ok", "settings", &["mtu = 3 (btl_openib_ib_mtu, ", "mca-params.conf:1)"])
-        .finds("ok", "settings", &["signal_batch = 2 (tune:1)"])
+        .finds("ok", "settings", &["signal_batch = 2 (", "/tune)"])
         .finds("ok", "settings", &["cq_size = 3 (environment)"])
         .finds("ok", "settings", &["max_btls = -1 (command line)"])
         .finds("warning", "settings", &["btl_verbs_sumary", "btl_verbs_summary"])
@@ -240,40 +249,55 @@ fn root_is_told_the_limit_that_binds_other_users() {
 }
 
 #[test]
-fn lines_that_open_mpi_would_misread_are_pointed_out() {
-    let _turn = take_turn();
-    let home = On::Adapter.bed().fresh_directory().unwrap();
-    fs::create_dir(home.join(".openmpi")).unwrap();
-    let users = "btl = \"self,verbs\"\nexport OMPI_MCA_btl_verbs_require=1\n";
-    fs::write(home.join(".openmpi/mca-params.conf"), users).unwrap();
-    examine(On::Adapter, doctor("-mca pml ob1").env("HOME", &home))
-        .finds("warning", "settings", &["cannot parse", "mca-params.conf:2"])
-        .finds("ok", "settings", &["all at their defaults"])
-        .finds("warning", "BTL", &["leaves out verbs"]);
+#[ignore = "slow"]
+fn a_parameter_file_gets_the_verdict_that_a_job_gives_it() {
+    for mpi in every_series() {
+        let job = with_no_flag(Cases::under(mpi, "count=1 ping_pong").job);
+        let _turn = take_turn();
+        for (text, status, topic, words) in [
+            (
+                "btl = self,vader,verbs\nexport A=1\n",
+                "warning",
+                "settings",
+                ".openmpi/mca-params.conf",
+            ),
+            ("pml = ob1\nmtl = absent\n", "ok", "PML", "ob1 would win"),
+            ("btl = self,verbs,openibb\n", "problem", "BTL", "openibb"),
+            ("btl = self,verbs,^tcp\n", "problem", "BTL", "a ^ may only start"),
+            ("btl = self,verbs\r\npml = ob1\r\n", "problem", "PML", "Unix line ends"),
+            ("btl = \"self,verbs\"\n", "problem", "BTL", "quotes"),
+        ] {
+            let home = On::Adapter.bed().fresh_directory().unwrap();
+            fs::create_dir(home.join(".openmpi")).unwrap();
+            fs::write(home.join(".openmpi/mca-params.conf"), text).unwrap();
+            let verdict = examine(
+                On::Adapter,
+                doctor_with(mpi, &mpi.plugin().unwrap(), "").env("HOME", &home),
+            );
+            verdict.finds(status, topic, &[words]);
+            let output = job
+                .clone()
+                .mpirun_env("HOME", home.to_str().unwrap())
+                .run(On::Adapter.bed())
+                .unwrap();
+            assert_eq!(output.success(), verdict.output.success(), "{text:?}: {output}");
+        }
+    }
 }
 
 #[test]
 fn a_tune_file_gets_the_verdict_that_open_mpi_5_gives_it() {
     let _turn = take_turn();
-    let (mpi, bed) = (&*DEBIAN_13_MPI, On::Adapter.bed());
-    let directory = bed.fresh_directory().unwrap();
+    let (mpi, directory) = (&*DEBIAN_13_MPI, On::Adapter.bed().fresh_directory().unwrap());
     for (text, status, words) in [
-        ("--mca btl_verbs_mtu 3\n", "ok", "mtu = 3 (tune:1)"),
-        ("# jumbo\nOMPI_MCA_btl_verbs_mtu=3\n", "ok", "mtu = 3 (tune:2)"),
-        (" --mca btl_verbs_mtu 3\n", "warning", "misread tune:1"),
-        ("--mca btl_verbs_signal_batch 32", "ok", "signal_batch = 3 (tune:1)"),
-        ("btl_verbs_mtu = 3\n", "problem", "cannot parse tune:1"),
-        ("-mca btl_verbs_mtu 3\n", "problem", "cannot parse tune:1"),
-        ("btl_verbs_mtu=3\nbtl_verbs_mtu=4\n", "problem", "tune:1 and tune:2 disagree"),
+        ("# jumbo\n--mca btl_verbs_mtu 3\n", "ok", "mtu = 3 (tune)"),
+        // Its mpirun drops the last character of a line, whatever that is.
+        ("--mca btl_verbs_signal_batch 32", "ok", "signal_batch = 3 (tune)"),
+        ("btl_verbs_mtu = 3\n", "problem", "mpirun starts no job"),
     ] {
         fs::write(directory.join("tune"), text).unwrap();
         let doctor = doctor_with(mpi, &mpi.plugin().unwrap(), "--tune tune");
-        let verdict = examine(On::Adapter, doctor.current_dir(&directory));
-        verdict.finds(status, "settings", &[words]);
-        let mpirun = mpi.prepare_launch(mpi.command("mpirun"), bed).unwrap();
-        let mpirun = mpirun.args(["--tune", "tune", "-n", "1", "true"]).current_dir(&directory);
-        let output = bed.run(&mpirun).unwrap();
-        assert_eq!(output.success(), verdict.output.success(), "{text:?}: {output}");
+        examine(On::Adapter, doctor.current_dir(&directory)).finds(status, "settings", &[words]);
     }
 }
 

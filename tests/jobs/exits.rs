@@ -26,12 +26,12 @@ fn finalize_delivers_accepted_sends(on: On) {
     end_with("count=2000 send_then_finalize", on);
 }
 
-on_beds!(ranks_may_leave_one_by_one: adapter soft_roce soft_iwarp; full two_guests);
+on_beds!(ranks_may_leave_one_by_one: adapter soft_iwarp; full soft_roce two_guests);
 fn ranks_may_leave_one_by_one(on: On) {
     end_with("largest=100000 alltoall staggered_exits", on);
 }
 
-on_beds!(ranks_may_leave_while_connecting: adapter soft_roce; full two_guests soft_iwarp);
+on_beds!(ranks_may_leave_while_connecting: adapter; full soft_roce two_guests soft_iwarp);
 fn ranks_may_leave_while_connecting(on: On) {
     for method in methods(on) {
         let cases = Cases::new("finalize_while_connecting").ranks(3).set(method);

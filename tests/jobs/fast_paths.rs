@@ -23,7 +23,7 @@ fn the_defaults_suit_the_device(on: On) {
     assert_method(&summary, if on == On::SoftRoce { "rdmacm" } else { "udcm" });
 }
 
-on_beds!(eager_rdma_can_be_forced: unordered_adapter soft_roce; full two_guests soft_iwarp);
+on_beds!(eager_rdma_can_be_forced: unordered_adapter; full soft_roce two_guests soft_iwarp);
 fn eager_rdma_can_be_forced(on: On) {
     let summary = run_with("use_eager_rdma=1", on);
     assert_used(&summary, "ring_writes ring_arrivals");
@@ -47,29 +47,29 @@ fn eager_rdma_can_be_turned_off(on: On) {
     assert_unused(&run_with("use_eager_rdma=0", on), "ring_writes ring_arrivals");
 }
 
-on_beds!(coalescing_can_be_turned_off: adapter soft_roce);
+on_beds!(coalescing_can_be_turned_off: adapter; full soft_roce);
 fn coalescing_can_be_turned_off(on: On) {
     assert_unused(&run_with("use_message_coalescing=0", on), "packs packed_messages held_messages");
 }
 
-on_beds!(inline_data_can_be_turned_off: adapter soft_roce);
+on_beds!(inline_data_can_be_turned_off: adapter; full soft_roce);
 fn inline_data_can_be_turned_off(on: On) {
     assert_unused(&run_with("max_inline_data=0", on), "inline_requests");
 }
 
-on_beds!(large_messages_are_copied_without_put_and_get: adapter soft_roce);
+on_beds!(large_messages_are_copied_without_put_and_get: adapter; full soft_roce);
 fn large_messages_are_copied_without_put_and_get(on: On) {
     assert_unused(&run_with("flags=send", on), "puts gets registrations");
 }
 
-on_beds!(large_messages_are_put_without_get: adapter soft_roce; full soft_iwarp two_guests);
+on_beds!(large_messages_are_put_without_get: adapter; full soft_roce soft_iwarp two_guests);
 fn large_messages_are_put_without_get(on: On) {
     let summary = run_with("flags=send,put", on);
     assert_used(&summary, "puts");
     assert_unused(&summary, "gets");
 }
 
-on_beds!(every_request_can_be_signaled: adapter soft_roce);
+on_beds!(every_request_can_be_signaled: adapter; full soft_roce);
 fn every_request_can_be_signaled(on: On) {
     let summary = run_with("signal_batch=1", on);
     // A peer that closes first may leave the last few requests unanswered.
@@ -87,7 +87,7 @@ fn a_tiny_shared_queue_is_never_stuck(on: On) {
     assert_used(&summary, "credit_stalls");
 }
 
-on_beds!(tiny_per_peer_queues_are_never_stuck: adapter soft_roce; full soft_iwarp);
+on_beds!(tiny_per_peer_queues_are_never_stuck: adapter; full soft_roce soft_iwarp);
 fn tiny_per_peer_queues_are_never_stuck(on: On) {
     let summary = run_with("receive_queues=P,128,4:P,65536,4 use_eager_rdma=0", on);
     assert_used(&summary, "credit_stalls credit_updates");

@@ -14,6 +14,7 @@ fn gpu_buffers_are_copied_through_the_host(on: On) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn memory_that_cannot_be_pinned_is_refused_by_name() {
     let output = On::SoftRoce.run(&within(60, Cases::new("put_from_an_unannounced_gpu")).job);
     assert_stopped_saying(&output, &["for a put or get", "Bad address", "GPU memory"]);

@@ -26,6 +26,7 @@ fn messages_windows_and_atomics_cross_between_hosts() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_accepting_side_may_have_data_first() {
     let network = Network::iwarp();
     // Both ranks send long before either request arrives, and only one request is accepted.
@@ -60,6 +61,7 @@ fn a_lost_peer_is_noticed_by_a_sender() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_lost_peer_is_noticed_by_a_rank_that_only_receives() {
     lose_the_peer(45, "receive_until_released", IMPATIENT);
 }
@@ -77,6 +79,7 @@ fn three_seconds_without_packets_are_survived() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_computing_peer_is_not_taken_for_dead() {
     outwait_a_computing_peer(&Network::iwarp(), IMPATIENT);
 }

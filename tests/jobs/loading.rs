@@ -1,10 +1,10 @@
-//! What the dynamic loader sees of the plug-in, on both series.
+//! What the dynamic loader sees of the plug-in, on every series.
 
 use std::process;
 
 use bed::{Job, OpenMpi};
 
-use crate::stage::{Cases, HOST_MPI, On, both_series, library, take_turn};
+use crate::stage::{Cases, HOST_MPI, On, every_series, library, take_turn};
 
 const COMPONENT: &str = "mca_btl_verbs_component";
 
@@ -24,7 +24,7 @@ fn inspect(mpi: &OpenMpi, tool: &str, options: &[&str]) -> String {
 
 #[test]
 fn only_the_component_is_exported() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let exported = inspect(mpi, "nm", &["--dynamic", "--defined-only", "--just-symbols"]);
         assert_eq!(exported.trim(), COMPONENT);
     }
@@ -37,7 +37,7 @@ fn nothing_of_open_mpi_is_bound_at_load() {
         let prefixes = ["opal_", "ompi_", "mca_", "pmix_", "PMIx_"];
         word != COMPONENT && prefixes.iter().any(|prefix| word.starts_with(prefix))
     };
-    for mpi in both_series() {
+    for mpi in every_series() {
         let relocations = inspect(mpi, "readelf", &["--relocs", "--wide"]);
         let (lazy, eager): (Vec<_>, Vec<_>) = (relocations.lines())
             .filter(|line| line.split(' ').any(is_open_mpi_symbol))
@@ -58,7 +58,7 @@ fn a_library_can_use_mpi_while_it_is_being_loaded() {
 
 #[test]
 fn it_loads_into_a_program_that_opened_libmpi_privately() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let job = Job::new(mpi, "/usr/bin/python3").args(["-c", PRIVATE_LIBRARY_BARRIER]);
         let summary = On::Adapter.run(&job.summary()).checked().unwrap().summary().unwrap();
         assert!(summary.rank(1).counter("messages_received") > 0, "{summary:?}");
@@ -66,8 +66,9 @@ fn it_loads_into_a_program_that_opened_libmpi_privately() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_build_for_another_convertor_or_datatype_is_refused() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let shim = library(mpi, "other_layout.c");
         for change in ["opal_convertor_t_class", "opal_datatype_t_class", "convertor_fields"] {
             let job = Cases::under(mpi, "ping_pong").job.preload(&shim).env("OTHER_LAYOUT", change);

@@ -49,6 +49,7 @@ fn a_window_beyond_the_limit_is_refused_with_the_limit_and_the_remedy() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_limit_of_64_kib_is_one_message_with_the_limit_the_need_and_the_remedy() {
     let cases = limited(64 << 10, "ping_pong").with(|job| job.mca("btl", "self,vader,verbs"));
     let output = cases.verify(On::SoftRoce.run(&cases.job));
@@ -83,6 +84,7 @@ fn a_message_whose_receive_buffer_only_partly_fits_arrives() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_window_that_nearly_fills_the_limit_works_or_stops_with_the_remedy() {
     let mut outcomes = Vec::new();
     for kib in [400, 600, 750, 800, 1000] {

@@ -6,7 +6,7 @@ use bed::{Host, OpenMpi};
 
 use crate::outages::within;
 use crate::stage::{
-    Cases, DEBIAN_13_MPI, HOST_MPI, On, assert_unused, assert_used, both_series, library, on_beds,
+    Cases, DEBIAN_13_MPI, HOST_MPI, On, assert_unused, assert_used, every_series, library, on_beds,
 };
 
 /// Each leaves anonymous memory at the buffer's address.
@@ -26,7 +26,7 @@ pub fn without_userfaultfd(cases: Cases) -> Cases {
 
 on_beds!(remapped_buffers_carry_fresh_bytes: soft_roce; full soft_iwarp);
 fn remapped_buffers_carry_fresh_bytes(on: On) {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let summary = every_remap(mpi).summary(on);
         assert_used(&summary, "gets registrations");
         assert_eq!(summary.rank(0).ports[0].registration_cache, "userfaultfd");
@@ -78,7 +78,7 @@ fn disturb_memory(on: On, mpi: &OpenMpi, seed: u32, prepare: impl Fn(Cases) -> C
 }
 
 fn disturb_memory_in_every_setting(on: On, seed: u32) {
-    for mpi in both_series() {
+    for mpi in every_series() {
         disturb_memory(on, mpi, seed, |cases| cases);
     }
     disturb_memory(on, &HOST_MPI, seed + 1, without_userfaultfd);
@@ -93,7 +93,7 @@ fn disturb_memory_in_every_setting(on: On, seed: u32) {
     }
 }
 
-on_beds!(threads_map_unmap_and_remap_between_transfers: adapter soft_roce; full soft_iwarp);
+on_beds!(threads_map_unmap_and_remap_between_transfers:; full adapter soft_roce soft_iwarp);
 fn threads_map_unmap_and_remap_between_transfers(on: On) {
     disturb_memory_in_every_setting(on, 0);
 }
@@ -116,7 +116,7 @@ fn a_reused_buffer_is_registered_once(on: On) {
 
 #[test]
 fn a_hit_makes_a_system_call_only_if_there_may_be_other_threads() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         for (threads, registrations) in [("", 2), ("threads", 2 + 2 * 10)] {
             let line = format!("{threads} count=10 reused_buffers_with_no_answer_from_the_kernel");
             let summary = Cases::under(mpi, &line).summary(On::Adapter);
@@ -149,7 +149,7 @@ fn memory_that_cannot_be_watched_is_copied_when_short_and_else_registered_each_t
 
 #[test]
 fn leave_pinned_trusts_open_mpis_hooks_where_userfaultfd_is_blind() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let line = "counters largest=262144 count=20 reused_shared_buffers remap_by_munmap";
         let cases = Cases::under(mpi, line).mca("mpi_leave_pinned", 1);
         for cases in [cases.clone(), without_userfaultfd(cases)] {
@@ -194,7 +194,7 @@ fn freed_pages_are_unpinned_while_the_program_computes() {
 
 #[test]
 fn freeing_memory_never_ends_the_process() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         Cases::under(mpi, "memory_freed_before_its_window").pass(On::TwoNodeAdapter);
     }
 }

@@ -3,7 +3,7 @@
 use bed::Job;
 
 use crate::outages::within;
-use crate::stage::{Cases, HOST_MPI, MIB, On, assert_unused, assert_used, both_series, on_beds};
+use crate::stage::{Cases, HOST_MPI, MIB, On, assert_unused, assert_used, every_series, on_beds};
 
 const MATCHING: &str = "synchronous_sends buffered_sends persistent_requests to_self wildcards \
     unexpected probe matched_probe cancel truncation";
@@ -76,7 +76,7 @@ fn a_flood_of_unpacked_sends_waits_for_a_sleeping_rank(on: On) {
     assert_used(&cases.set("use_message_coalescing=0").summary(on), "queued_messages");
 }
 
-on_beds!(a_message_is_split_at_the_hardware_limit: adapter soft_roce);
+on_beds!(a_message_is_split_at_the_hardware_limit: adapter; full soft_roce);
 fn a_message_is_split_at_the_hardware_limit(on: On) {
     let cases = Cases::new(&format!("largest={} one_large_message", MIB + 1));
     for (flags, initiator) in [("send,put,get", 1), ("send,put", 0)] {
@@ -112,7 +112,7 @@ fn netpipe_finds_no_wrong_byte(on: On) {
 
 #[test]
 fn a_rank_sends_to_itself_between_any_layouts_without_the_plugin() {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let cases = within(20, Cases::under(mpi, "every_layout_to_oneself"));
         assert_unused(
             &cases.summary(On::Adapter),

@@ -1,11 +1,11 @@
-//! mpi4py's own tests, from its source package, on both series.
+//! mpi4py's own tests, from its source package, on every series.
 
 use std::time::Duration;
 
 use bed::{Job, OpenMpi, Summary, outside};
 
 use crate::recovery::breaking;
-use crate::stage::{DEBIAN_13_MPI, HOST_MPI, On, assert_used, take_turn};
+use crate::stage::{DEBIAN_13_MPI, DEBIAN_14_MPI, HOST_MPI, On, assert_used, take_turn};
 
 /// Messages, collectives and windows, in as many tests as an emulated guest has time for.
 const SHARE: &str = "test_p2p_buf.TestP2PBufWorld test_p2p_obj.TestP2PObjWorld \
@@ -93,6 +93,8 @@ tests! {
     the_whole_suite_passes_on_4_at_3_ranks: whole_suite(HOST_MPI, 3);
     the_whole_suite_passes_on_5_at_2_ranks: whole_suite(DEBIAN_13_MPI, 2);
     the_whole_suite_passes_on_5_at_3_ranks: whole_suite(DEBIAN_13_MPI, 3);
+    the_whole_suite_passes_on_6_at_2_ranks: whole_suite(DEBIAN_14_MPI, 2);
+    the_whole_suite_passes_on_6_at_3_ranks: whole_suite(DEBIAN_14_MPI, 3);
     a_share_passes_on_soft_roce_on_4_at_2_ranks: share_on_soft_roce(HOST_MPI, 2);
     a_share_passes_on_soft_roce_on_4_at_3_ranks: share_on_soft_roce(HOST_MPI, 3);
     a_share_passes_on_soft_roce_on_5_at_2_ranks: share_on_soft_roce(DEBIAN_13_MPI, 2);

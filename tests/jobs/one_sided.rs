@@ -3,7 +3,7 @@
 use crate::exits::methods;
 use crate::network::assert_stopped_saying;
 use crate::stage::{
-    Cases, HOST_MPI, On, assert_unused, assert_used, both_series, library, on_beds,
+    Cases, HOST_MPI, On, assert_unused, assert_used, every_series, library, on_beds,
 };
 
 pub const WINDOWS: &str = "created_window allocated_window dynamic_window strided_window_access";
@@ -29,14 +29,14 @@ fn every_window_works_in_every_mode(on: On) {
     assert_used(&cases.ranks(ranks(on)).summary(on), "puts gets");
 }
 
-on_beds!(windows_use_the_plugin_beside_shared_memory: two_node_adapter two_guests);
+on_beds!(windows_use_the_plugin_beside_shared_memory: two_node_adapter; full two_guests);
 fn windows_use_the_plugin_beside_shared_memory(on: On) {
     let cases = Cases::new(&format!("{} allocated_window fetch_and_add", scale(on))).ranks(4);
     let summary = cases.with(|job| job.mca("btl", "self,vader,verbs")).summary(on);
     assert_used(&summary, "puts gets atomics_served");
 }
 
-on_beds!(device_atomics_give_exact_totals: adapter two_node_adapter soft_roce two_guests);
+on_beds!(device_atomics_give_exact_totals: adapter two_node_adapter soft_roce; full two_guests);
 fn device_atomics_give_exact_totals(on: On) {
     let cases = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on));
     let summary = cases.set("software_atomics=0").summary(on);
@@ -64,7 +64,7 @@ fn locks_and_data_cross_the_device_between_hosts(on: On) {
     assert!(summary.rank(0).counter("loopback_operations") >= 2 * count, "{summary:?}");
 }
 
-on_beds!(operations_finish_while_the_target_computes: two_node_adapter two_guests; full soft_roce soft_iwarp);
+on_beds!(operations_finish_while_the_target_computes: two_node_adapter; full two_guests soft_roce soft_iwarp);
 fn operations_finish_while_the_target_computes(on: On) {
     let cases = Cases::new("count=20 target_computes").ranks(ranks(on));
     assert_used(&cases.clone().set("software_atomics=0").summary(on), "puts gets");
@@ -81,7 +81,7 @@ fn a_rank_outside_mpi_accepts_connections(on: On) {
 
 on_beds!(a_dynamic_window_may_change_between_accesses: two_node_adapter; full two_guests);
 fn a_dynamic_window_may_change_between_accesses(on: On) {
-    for mpi in both_series() {
+    for mpi in every_series() {
         let cases = Cases::under(mpi, "count=20 largest=40000 dynamic_window_that_changes");
         assert_used(&cases.ranks(4).summary(on), "atomics_served");
     }
@@ -97,7 +97,7 @@ fn a_programs_own_lock_word_is_left_alone() {
 
 on_beds!(a_read_only_window_serves_gets: soft_roce; full soft_iwarp two_guests);
 fn a_read_only_window_serves_gets(on: On) {
-    for mpi in both_series() {
+    for mpi in every_series() {
         assert_used(&Cases::under(mpi, "largest=100000 read_only_window").summary(on), "gets");
     }
 }

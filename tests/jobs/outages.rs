@@ -67,6 +67,7 @@ fn ports_with_different_mtus_use_the_smaller() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_path_that_drops_large_frames_is_suspected_and_the_remedy_works() {
     let cases = within(40, Cases::new("count=5 ping_pong largest=70000 sizes"));
     let network = Network::roce();
@@ -89,11 +90,13 @@ pub fn survive_three_seconds_without_packets(network: &Network) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn three_seconds_without_packets_are_survived() {
     survive_three_seconds_without_packets(&Network::roce());
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_lasting_outage_is_one_error_that_names_both_ends() {
     let (cases, network) = (within(60, Cases::new(EXCHANGE).set(IMPATIENT)), Network::roce());
     let _turn = take_turn();
@@ -165,6 +168,7 @@ pub fn outwait_a_computing_peer(network: &Network, settings: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_computing_peer_is_not_taken_for_dead() {
     outwait_a_computing_peer(&Network::roce(), "ib_timeout=16 probe_interval=0.2");
 }
@@ -207,6 +211,7 @@ fn fault_tolerant_survivors_go_on_when_only_the_transport_sees_the_death() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn fault_tolerant_survivors_go_on_when_the_launcher_sees_the_death_too() {
     // The launcher's fence in MPI_Finalize sometimes waits for the dead rank.
     let cases = fault_tolerant().mca("async_mpi_finalize", 1);

@@ -8,7 +8,7 @@ use bed::{Bed, Host, OpenMpi, Output};
 use crate::exits::methods;
 use crate::network::{Held, Network, complaints};
 use crate::outages::within;
-use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, both_series, on_beds, take_turn};
+use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, every_series, on_beds, take_turn};
 
 /// The cases that survive on any device. Only rdma_cm on RoCE adds [`FIRST_REQUEST_WAITS`].
 const STOPS: [&str; 3] = ["sender_is_stopped", "asking_rank_is_stopped", "both_ranks_are_stopped"];
@@ -46,12 +46,12 @@ fn stops(mpi: &OpenMpi, on: On, seconds: u64, settings: &str) -> Vec<Cases> {
     jobs
 }
 
-on_beds!(stopped_ranks_are_waited_for: adapter soft_roce; full soft_iwarp);
+on_beds!(stopped_ranks_are_waited_for:; full adapter soft_roce soft_iwarp);
 fn stopped_ranks_are_waited_for(on: On) {
     pass_together(&stops(&HOST_MPI, on, 8, "connect_timeout=4"), on.bed());
 }
 
-on_beds!(open_mpi_5_waits_for_stopped_ranks: adapter; full soft_roce soft_iwarp);
+on_beds!(open_mpi_5_waits_for_stopped_ranks:; full adapter soft_roce soft_iwarp);
 fn open_mpi_5_waits_for_stopped_ranks(on: On) {
     pass_together(&stops(&DEBIAN_13_MPI, on, 8, "connect_timeout=4"), on.bed());
 }
@@ -88,12 +88,13 @@ fn connecting(mpi: &OpenMpi, settings: &str) -> Cases {
 
 /// For longer than the ten attempts that a peer gets if it rejects them.
 #[test]
+#[ignore = "slow"]
 fn a_link_may_be_down_while_a_pair_connects() {
     connect_during(LINK_DOWN, 13, &Network::iwarp(), &[connecting(&HOST_MPI, "")]);
 }
 
 fn connect_during_half_a_minute_of(outage: Outage, network: fn() -> Network, settings: &str) {
-    let jobs = both_series().map(|mpi| connecting(mpi, settings));
+    let jobs = every_series().into_iter().map(|mpi| connecting(mpi, settings)).collect::<Vec<_>>();
     connect_during(outage, 30, &network(), &jobs);
 }
 
@@ -121,7 +122,8 @@ fn without_a_fence(mpi: &OpenMpi, line: &str) -> Cases {
 
 fn outwait_the_receiver(on: On, seconds: u64, settings: &str) {
     let line = format!("count={seconds} receiver_computes_past_finalize");
-    let mut jobs = both_series().map(|mpi| without_a_fence(mpi, &line)).to_vec();
+    let mut jobs =
+        every_series().into_iter().map(|mpi| without_a_fence(mpi, &line)).collect::<Vec<_>>();
     let line = format!("count={seconds} receiver_computes_past_the_session");
     jobs.push(within(90, Cases::under(&DEBIAN_13_MPI, &line)));
     let jobs: Vec<_> = jobs.into_iter().map(|cases| cases.set(settings)).collect();
@@ -138,16 +140,16 @@ fn finalize_waits_for_a_receiver_that_computes_by_default(on: On) {
     outwait_the_receiver(on, 25, "");
 }
 
-on_beds!(finalize_warns_of_messages_for_a_receiver_that_exits: adapter; full soft_roce soft_iwarp);
+on_beds!(finalize_warns_of_messages_for_a_receiver_that_exits:; full adapter soft_roce soft_iwarp);
 fn finalize_warns_of_messages_for_a_receiver_that_exits(on: On) {
-    let jobs = both_series().map(|mpi| {
+    let jobs = every_series().into_iter().map(|mpi| {
         let cases = without_a_fence(mpi, "count=2 receiver_exits_without_receiving");
         cases.set("ib_timeout=15").with(|job| match mpi.is_5_or_later() {
             true => job.mpirun_args(["--prtemca", "prte_allowed_exit_without_sync", "1"]),
             false => job.mca("orte_allowed_exit_without_sync", 1),
         })
     });
-    for output in run_together(&jobs, on.bed()) {
+    for output in run_together(&jobs.collect::<Vec<_>>(), on.bed()) {
         let [warning] = complaints(&output)[..] else { panic!("{output}") };
         let words = ["warning: rank 1 on", "messages to rank 0", "may not have arrived"];
         assert!(words.iter().all(|word| warning.contains(word)) && !output.timed_out, "{output}");
@@ -156,7 +158,10 @@ fn finalize_warns_of_messages_for_a_receiver_that_exits(on: On) {
 
 on_beds!(two_finalizing_ranks_do_not_wait_for_each_other: adapter; full soft_roce soft_iwarp);
 fn two_finalizing_ranks_do_not_wait_for_each_other(on: On) {
-    let jobs = both_series().map(|mpi| without_a_fence(mpi, "both_finalize_with_sends_queued"));
+    let jobs = every_series()
+        .into_iter()
+        .map(|mpi| without_a_fence(mpi, "both_finalize_with_sends_queued"));
+    let jobs: Vec<_> = jobs.collect();
     for (cases, output) in jobs.iter().zip(run_together(&jobs, on.bed())) {
         crate::exits::assert_only_warns_of_a_finalized_peer(&cases.verify(output));
     }

@@ -56,6 +56,7 @@ fn large_transfers_stripe_over_iwarp() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn ports_pair_by_reachability_when_their_names_are_swapped() {
     let network = two_ports();
     network.on(
@@ -127,6 +128,7 @@ fn gid_index(network: &Network, host: Host, address: [u8; 4]) -> u8 {
 }
 
 #[test]
+#[ignore = "slow"]
 fn each_host_finds_its_gid_in_a_sparse_table() {
     let network = Network::roce();
     network.on(
@@ -156,6 +158,7 @@ const IPV6_ONLY: &str =
     "ip -4 address flush dev net0; ip address add 2001:db8::$guest/64 dev net0 nodad";
 
 #[test]
+#[ignore = "slow"]
 fn ipv6_alone_needs_no_setting() {
     let network = Network::roce();
     network.on_both(IPV6_ONLY);

@@ -30,7 +30,7 @@ fn rounds(on: On) -> usize {
     if on.is_emulated() { 4 } else { 20 }
 }
 
-on_beds!(spawned_jobs_leave_nothing_behind: adapter soft_roce);
+on_beds!(spawned_jobs_leave_nothing_behind: adapter; full soft_roce);
 fn spawned_jobs_leave_nothing_behind(on: On) {
     assert_nothing_accumulates("spawn", rounds(on), on);
 }

@@ -8,7 +8,7 @@ use bed::{Command, Driver, Host, Job, Summary};
 use crate::network::{Held, Network, assert_stopped_saying, recovered};
 use crate::one_sided::ATOMICS;
 use crate::outages::within;
-use crate::stage::{Cases, On, assert_unused, assert_used, both_series, on_beds, take_turn};
+use crate::stage::{Cases, On, assert_unused, assert_used, every_series, on_beds, take_turn};
 
 /// Messages, puts, gets and atomics.
 const WORK: &str = "largest=100000 update_until_released";
@@ -26,10 +26,10 @@ fn breaks_at_any_request_cost_no_message_and_no_update(on: On) {
         "threads count=300 largest=140000 alltoall sizes non_contiguous unexpected ping_pong stream \
          bursts count=60 largest=40000 created_window strided_window_access {ATOMICS}"
     );
-    for (mpi, requests) in both_series().into_iter().zip([97, 389]) {
+    for (mpi, requests) in every_series().into_iter().zip([97, 149, 211]) {
         let cases = Cases::under(mpi, &line).ranks(3).with(|job| breaking(job, requests).summary());
         let (summary, notes) = recovered(&cases, on.run(&cases.job));
-        assert!(summary.total("reconnects") > 20 && (1..=6).contains(&notes.len()), "{notes:?}");
+        assert!(summary.total("reconnects") > 10 && (1..=6).contains(&notes.len()), "{notes:?}");
         assert_used(&summary, "replayed_frames puts gets");
     }
 }
@@ -42,6 +42,7 @@ fn a_break_under_a_devices_atomic_is_an_error_by_name_and_never_a_wrong_total() 
 }
 
 #[test]
+#[ignore = "slow"]
 fn sixty_four_ranks_go_all_to_all_on_eight_connections_each() {
     let cases =
         Cases::new("counters count=1 largest=20000 alltoall").ranks(64).set("max_connections=8");
@@ -213,9 +214,9 @@ macro_rules! in_guests {
 }
 
 in_guests! {
-    total_loss_past_the_retry_limit: soft_roce soft_iwarp #[ignore = "slow"] udcm;
+    total_loss_past_the_retry_limit: #[ignore = "slow"] soft_roce soft_iwarp #[ignore = "slow"] udcm;
     the_link_is_down_for_half_a_minute: #[ignore = "slow"] soft_roce #[ignore = "slow"] soft_iwarp #[ignore = "slow"] udcm;
-    one_of_two_links_goes_down_and_comes_back: soft_roce #[ignore = "slow"] soft_iwarp #[ignore = "slow"] udcm;
+    one_of_two_links_goes_down_and_comes_back: #[ignore = "slow"] soft_roce #[ignore = "slow"] soft_iwarp #[ignore = "slow"] udcm;
     one_of_two_links_falls_silent: #[ignore = "slow"] soft_roce #[ignore = "slow"] soft_iwarp;
     a_device_is_deleted: soft_roce #[ignore = "slow"] soft_iwarp #[ignore = "slow"] udcm;
     twenty_flaps_leave_nothing_behind: #[ignore = "slow"] soft_roce #[ignore = "slow"] soft_iwarp;

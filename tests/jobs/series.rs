@@ -1,50 +1,76 @@
-//! Open MPI 5.0 from the same source, and a plug-in that was built for the other series.
+//! Open MPI 5.0 and 6.0 from the same source, and a plug-in that was built for another series.
 
 use crate::messages::every_case;
 use crate::one_sided::{ATOMICS, WINDOWS, scale};
-use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, On, assert_used, on_beds, take_turn};
+use crate::stage::{
+    Cases, DEBIAN_13_MPI, DEBIAN_14_MPI, HOST_MPI, On, assert_used, later_series, on_beds,
+    take_turn,
+};
 
-fn on_5(line: &str) -> Cases {
-    Cases::under(&DEBIAN_13_MPI, line)
+fn on_5_and_later(line: &str) -> Vec<Cases> {
+    later_series().into_iter().map(|mpi| Cases::under(mpi, line)).collect()
 }
 
-on_beds!(open_mpi_5_carries_messages: adapter soft_roce; full unordered_adapter two_guests soft_iwarp);
-fn open_mpi_5_carries_messages(on: On) {
-    let summary = on_5(&every_case(on)).ranks(3).set("use_eager_rdma=1").summary(on);
-    assert_eq!(summary.total("messages_sent"), summary.total("messages_received"));
-    assert_used(&summary, "ring_arrivals packs gets");
+on_beds!(later_series_carry_messages: adapter soft_roce; full unordered_adapter two_guests soft_iwarp);
+fn later_series_carry_messages(on: On) {
+    for cases in on_5_and_later(&every_case(on)) {
+        let summary = cases.ranks(3).set("use_eager_rdma=1").summary(on);
+        assert_eq!(summary.total("messages_sent"), summary.total("messages_received"));
+        assert_used(&summary, "ring_arrivals packs gets");
+    }
 }
 
-on_beds!(open_mpi_5_carries_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
-fn open_mpi_5_carries_windows_and_atomics(on: On) {
-    let cases = on_5(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on)));
-    assert_used(&cases.ranks(3).summary(on), "puts gets atomics_served");
+on_beds!(later_series_carry_windows_and_atomics: two_node_adapter soft_roce; full two_guests);
+fn later_series_carry_windows_and_atomics(on: On) {
+    for cases in on_5_and_later(&format!("{} {WINDOWS} {ATOMICS} target_computes", scale(on))) {
+        assert_used(&cases.ranks(3).summary(on), "puts gets atomics_served");
+    }
 }
 
-on_beds!(open_mpi_5_carries_threads_and_spawned_jobs: adapter; full soft_roce);
-fn open_mpi_5_carries_threads_and_spawned_jobs(on: On) {
+on_beds!(later_series_carry_threads_and_spawned_jobs: adapter; full soft_roce);
+fn later_series_carry_threads_and_spawned_jobs(on: On) {
     let line = "threads counters count=20 largest=65536 threads_exchange threads_churn_memory \
         isend_burst_then_sleep spawn accept spawn";
-    let report = on_5(line).with(|job| job.mca("mpi_yield_when_idle", 1)).pass(on);
-    assert!(report.during("threads_exchange", 0, "gets") > 0);
-    assert!(report.during("spawn", 0, "connections") > 0);
+    for cases in on_5_and_later(line) {
+        let report = cases.mca("mpi_yield_when_idle", 1).pass(on);
+        assert!(report.during("threads_exchange", 0, "gets") > 0);
+        assert!(report.during("spawn", 0, "connections") > 0);
+    }
 }
 
-on_beds!(sessions_can_be_opened_again: adapter soft_roce);
+on_beds!(sessions_can_be_opened_again: adapter; full soft_roce);
 fn sessions_can_be_opened_again(on: On) {
-    let summary = on_5("count=3 sessions").summary(on);
-    assert_eq!(summary.ranks.len(), 2 * 3, "{summary:?}");
-    assert!(summary.ranks.iter().all(|rank| rank.counter("messages_sent") > 0), "{summary:?}");
+    for cases in on_5_and_later("count=3 sessions") {
+        let summary = cases.summary(on);
+        assert_eq!(summary.ranks.len(), 2 * 3, "{summary:?}");
+        assert!(summary.ranks.iter().all(|rank| rank.counter("messages_sent") > 0), "{summary:?}");
+    }
 }
 
 #[test]
 fn a_queued_first_fragment_on_a_new_communicator_loses_no_bytes() {
-    let cases = on_5("sessions_begin_with_a_packed_rendezvous").ranks(4).set("eager_limit=12400");
-    assert!(cases.summary(On::Adapter).total("queued_messages") >= 5);
+    for cases in on_5_and_later("sessions_begin_with_a_packed_rendezvous") {
+        let summary = cases.ranks(4).set("eager_limit=12400").summary(On::Adapter);
+        assert!(summary.total("queued_messages") >= 5);
+    }
 }
 
 #[test]
-fn a_build_for_the_other_series_is_refused_naming_both_versions() {
+fn open_mpi_6_carries_messages_windows_and_atomics() {
+    let line = format!("{} count=30 {WINDOWS} {ATOMICS}", every_case(On::SoftRoce));
+    let summary = Cases::under(&DEBIAN_14_MPI, &line).ranks(3).summary(On::TwoNodeAdapter);
+    assert_used(&summary, "ring_arrivals puts gets atomics_served");
+}
+
+/// With MPI_T open, 6.0 keeps its modules from one session to the next, and adds the processes again.
+#[test]
+fn sessions_can_be_opened_again_on_6_while_mpi_t_is_open() {
+    let summary = Cases::under(&DEBIAN_14_MPI, "tools count=3 sessions").summary(On::Adapter);
+    assert_eq!(summary.total("gets"), 3 * 2 * 3, "{summary:?}");
+}
+
+#[test]
+fn a_build_for_another_series_is_refused_if_asked_for_naming_both_versions() {
     assert!(!HOST_MPI.is_5_or_later(), "this needs Open MPI 4.1 on the host");
     for (running, built_for) in [(&HOST_MPI, &DEBIAN_13_MPI), (&DEBIAN_13_MPI, &HOST_MPI)] {
         let plugin = {

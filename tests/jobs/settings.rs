@@ -62,6 +62,7 @@ fn a_job_is_silent_whether_or_not_it_has_a_device() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_bad_value_ends_the_job_with_its_name_and_what_is_allowed() {
     for (name, value, allowed) in [
         ("signal_batch", "0", "1024"),

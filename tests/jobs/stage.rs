@@ -11,9 +11,19 @@ pub const MIB: u64 = 1 << 20;
 
 pub static HOST_MPI: LazyLock<OpenMpi> = LazyLock::new(|| OpenMpi::host().unwrap());
 pub static DEBIAN_13_MPI: LazyLock<OpenMpi> = LazyLock::new(|| OpenMpi::debian13().unwrap());
+pub static DEBIAN_14_MPI: LazyLock<OpenMpi> = LazyLock::new(|| OpenMpi::debian14().unwrap());
 
-pub fn both_series() -> [&'static OpenMpi; 2] {
-    [&HOST_MPI, &DEBIAN_13_MPI]
+/// Open MPI 4.1, 5.0 and 6.0.
+pub const ALL_SERIES: [&LazyLock<OpenMpi>; 3] = [&HOST_MPI, &DEBIAN_13_MPI, &DEBIAN_14_MPI];
+
+/// Those that most tests repeat themselves on. Only a run with the ignored tests has 6.0 among them.
+pub fn every_series() -> Vec<&'static OpenMpi> {
+    let is_full = std::env::args().any(|word| word.ends_with("-ignored"));
+    ALL_SERIES[..if is_full { 3 } else { 2 }].iter().map(|mpi| &***mpi).collect()
+}
+
+pub fn later_series() -> Vec<&'static OpenMpi> {
+    every_series().split_off(1)
 }
 
 /// The shared beds. A test that damages its bed starts one of its own, under [`take_turn`].
@@ -110,8 +120,10 @@ impl Cases {
     pub fn under(mpi: &OpenMpi, line: &str) -> Self {
         let is_case =
             |word: &&str| !word.contains('=') && !["threads", "counters", "tools"].contains(word);
+        let job = Job::new(mpi, program(mpi)).args(line.split_whitespace());
         Self {
-            job: Job::new(mpi, program(mpi)).args(line.split_whitespace()),
+            // 6.0's osc/ucx prints an error for each window that it declines.
+            job: if mpi.version().starts_with("6.") { job.mca("osc", "^ucx") } else { job },
             names: line.split_whitespace().filter(is_case).map(Into::into).collect(),
         }
     }

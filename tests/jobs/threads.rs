@@ -9,7 +9,7 @@ fn with_threads(case: &str, on: On) -> Cases {
     cases.with(|job| job.mca("mpi_yield_when_idle", 1))
 }
 
-on_beds!(many_threads_make_first_contact_together: adapter soft_roce; full two_guests soft_iwarp);
+on_beds!(many_threads_make_first_contact_together: adapter; full soft_roce two_guests soft_iwarp);
 fn many_threads_make_first_contact_together(on: On) {
     for method in methods(on) {
         let summary = with_threads("threads_exchange", on).ranks(3).set(method).summary(on);

@@ -1,7 +1,7 @@
 //! Each file of `mca-params/`, run with `mpirun --tune` on the fabric that it is for.
 
 use bed::{OpenMpi, Summary};
-use mca_btl_verbs::settings::{PREFIX, names_in_file};
+use mca_btl_verbs::settings::names_in;
 
 use crate::stage::{Cases, DEBIAN_13_MPI, HOST_MPI, MIB, On, assert_unused, assert_used};
 
@@ -17,7 +17,10 @@ fn tuned(mpi: &OpenMpi, name: &str, on: On) -> Summary {
             job.mca("coll", "^han").mca("btl_base_verbose", 100).summary()
         });
     let output = cases.verify(on.run(&cases.job));
-    for name in names_in_file(&file).iter().filter(|name| name.starts_with(PREFIX)) {
+    let text = std::fs::read_to_string(&file).unwrap();
+    for name in
+        text.lines().filter(|line| !line.starts_with('#')).flat_map(|it| names_in(it.as_bytes()))
+    {
         let is_set =
             |line: &str| line.contains(&format!("{name} = ")) && !line.contains("(default)");
         assert!(output.stderr.lines().any(is_set), "{name} was not applied: {output}");
@@ -34,6 +37,7 @@ fn the_roce_file_works() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_iwarp_file_works() {
     assert_used(&tuned(&HOST_MPI, "iwarp.conf", On::SoftIwarp), "gets");
 }
@@ -45,7 +49,7 @@ fn the_infiniband_file_works() {
 }
 
 #[test]
-fn the_large_job_file_works_on_both_series() {
+fn the_large_job_file_works_on_every_series() {
     for mpi in [&*HOST_MPI, &*DEBIAN_13_MPI] {
         assert_used(&tuned(mpi, "large-job.conf", On::TwoNodeAdapter), "gets");
     }

@@ -64,7 +64,11 @@ void verify_blank(const void *buffer, size_t bytes) {
 
 void verify_message(const void *buffer, size_t bytes, uint64_t seed, const MPI_Status *status) {
     MPI_Count received_bytes;
+#if MPI_VERSION >= 4
+    MPI_Get_elements_c(status, MPI_BYTE, &received_bytes);
+#else
     MPI_Get_elements_x(status, MPI_BYTE, &received_bytes);
+#endif
     CHECK_EQUAL(received_bytes, bytes);
     verify(buffer, bytes, seed);
 }

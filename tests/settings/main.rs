@@ -1,6 +1,5 @@
 //! Settings as people really type them, and what they come to mean.
 
-mod files;
 mod properties;
 mod queues;
 mod values;

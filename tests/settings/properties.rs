@@ -1,7 +1,7 @@
 //! Whatever is typed, settings are either refused by name or within the transport's ranges.
 
 use mca_btl_verbs::protocol::config::{MAX_QUEUE_DEPTH, MAX_QUEUES, MESSAGE_BYTES_RANGE, Sharing};
-use mca_btl_verbs::settings::{PARAMETERS, file, parse_receive_queues, receive_queues_text};
+use mca_btl_verbs::settings::{PARAMETERS, parse_receive_queues, receive_queues_text};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -77,12 +77,5 @@ proptest! {
             let start = format!("btl_verbs_{name} = ");
             prop_assert!(error.to_string().starts_with(&start));
         }
-    }
-
-    #[test]
-    fn no_line_of_a_file_is_lost(text in "((--mca|-x|/\\*|\\*/|//|[#=\"' aé]){0,8}\n){0,6}") {
-        let mut numbers: Vec<_> = file::parse(&text).iter().map(|line| line.number).collect();
-        numbers.dedup();
-        prop_assert_eq!(numbers, (1..=text.lines().count()).collect::<Vec<_>>());
     }
 }

@@ -70,7 +70,7 @@ fn a_send_that_completes_before_an_earlier_read_does_not_finish_that() {
         World::new(&setup.config(|it| (it.signal_batch, it.max_request_bytes) = (1, 4096)));
     let round =
         [Step::Get { to: 1, bytes: 50_000 }, Step::Put { to: 1, bytes: 8 }, Step::Add { to: 1 }];
-    world.plan(0, (0..20).flat_map(|_| round.clone()));
+    world.plan(0, (0..20).flat_map(|_| round));
     world.run();
     assert_eq!((world.counters(0).gets, world.counters(0).reconnects), (20, 0));
     world.finish();

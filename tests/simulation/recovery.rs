@@ -92,6 +92,40 @@ fn a_device_that_is_lost_while_its_peer_connects_and_leaves_loses_no_message_in_
     }
 }
 
+/// One queue's disconnect message does not vouch for what the other has lost.
+#[test]
+fn messages_that_a_lost_device_took_from_a_closing_rank_arrive_or_are_missed_aloud() {
+    for (seed, events) in (0..20).flat_map(|seed| (0..100).map(move |events| (seed, events))) {
+        let setup = small(Kind::InfiniBand, 2).queues("P,256,4:P,2048,4").seed(seed);
+        let mut world = World::new(&setup);
+        world.plan(0, [Step::send(1, 8), Step::send(1, 1000)]);
+        world.settle();
+        world.plan(1, [Step::Compute(Duration::from_micros(50))]);
+        world.plan(0, [Step::send(1, 8), Step::send(1, 1000), Step::Close]);
+        world.run_events(events);
+        world.break_rail(1, 0, Break::Device { bytes: 0 });
+        world.blame(1);
+        world.run_for(Duration::from_secs(100));
+        assert!(world.ledger.arrived((0, 1)) == 4 || !world.ranks[1].failures.is_empty());
+    }
+}
+
+/// Its peer asks for both queue pairs again, and either request may come first.
+#[test]
+fn a_rank_that_is_closing_still_delivers_what_a_port_that_went_down_has_lost() {
+    for (kind, seed) in Kind::ALL.into_iter().flat_map(|kind| (0..20).map(move |seed| (kind, seed)))
+    {
+        let mut world = World::new(&small(kind, 2).seed(seed));
+        world.plan(0, [Step::send(1, 8), Step::Put { to: 1, bytes: 8 }]);
+        world.settle();
+        world.break_rail(1, 0, Break::Cut(Cut::PortDown, OUTAGE));
+        world.plan(0, [Step::send(1, 8), Step::Close]);
+        world.run();
+        assert_eq!(world.ledger.arrived((0, 1)), 2);
+        world.finish();
+    }
+}
+
 /// The second break is of another kind each time. It comes before the end of the first's recovery, or
 /// in the rest of the job.
 fn break_twice(stride: usize) {

@@ -72,6 +72,11 @@ impl Backoff {
         }
     }
 
+    /// Whether the last attempt has shown the peer to be there.
+    fn was_rejected(&self) -> bool {
+        self.rejections > 0 || self.last_fault == Fault::PeerEvicting
+    }
+
     /// The pause before the next attempt, unless there is no hope. `is_connected` is whether
     /// another queue pair reaches the peer.
     fn fail(&mut self, fault: Fault, routes: usize, is_connected: bool) -> Option<Duration> {
@@ -315,9 +320,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         // It is not the peer's fault that this process has had no room to ask.
         let has_untried =
             backoff.want.is_recovery && (backoff.tried.count_ones() as usize) < routes;
-        let was_answered = backoff.failures == 0
-            || backoff.rejections > 0
-            || backoff.last_fault == Fault::PeerEvicting;
+        let was_answered = backoff.failures == 0 || backoff.was_rejected();
         if has_untried || (backoff.is_in_line && was_answered) {
             self.postpone(wish, FIRST_ATTEMPT_TIME);
             return;
@@ -339,7 +342,13 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         // A request with an old token is dropped in silence too.
         let routes = needs.routes.as_ref().filter(|it| needs.incarnation == Some(it.token as u32));
         let Some(port) = routes.map(|it| it.all[0].port) else { return false };
-        let Backoff { want, silence, last_fault: fault, .. } = &self.backoffs.all[&wish];
+        let Backoff { want, silence, last_fault: fault, is_extended, .. } =
+            &self.backoffs.all[&wish];
+        // The peer's first frame may be waiting for CQEs that its own dead peers hold until they time out.
+        let has_replied = self.connection_for(wish).is_some_and(|it| it.qp.is_none());
+        if has_replied && port.link.active_side_sends_first() && !is_extended && !want.is_recovery {
+            return true;
+        }
         let waited = *silence + self.connection_for(wish).map_or(Duration::ZERO, |it| it.waited);
         let has_long_waited = waited >= self.timeout() / 2;
         if self.data.lock().endpoint(wish.0).open_qp().is_some() {

@@ -92,11 +92,11 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         }
         let recognize = |it: &mut Endpoint<F, C>, btl: &mut Btl<F, C>| {
             it.recognize(btl, request.incarnation.get())?;
-            Ok((it.needs().revivals, it.is_leaving(btl, role)))
+            Ok((it.needs().revivals, it.rejection_while_closing(btl, role)))
         };
         let known = self.with_endpoint(endpoint, recognize);
         self.review(endpoint);
-        let (revivals, is_leaving) = known?;
+        let (revivals, rejection) = known?;
         let is_partner = |it: &&Connection<F>| it.message.answers == request.serial;
         if let Some(it) = self.connections_of(endpoint).find(is_partner) {
             return Ok((it.id, None));
@@ -107,7 +107,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
             |it: &&Connection<F>| it.id.role() == role && it.is_own_passive_end == (peer == own);
         let rival = self.connections_of(endpoint).find(is_rival);
         match rival.map(|it| (it.id, it.qp.is_some(), it.message.answers)) {
-            _ if is_leaving => return Err(Closing),
+            _ if let Some(kind) = rejection => return Err(kind),
             _ if peer != own && self.avoids(wish, rail) => return Err(Full),
             None => {}
             Some((id, true, _)) if peer < own => self.withdraw(id, Ok(CROSSED_PAUSE)),

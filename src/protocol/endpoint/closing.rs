@@ -22,7 +22,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let is_harmless = fault.is_disconnection()
             || matches!(fault, Fault::Restarted | Fault::Completion(Status::RetriesExceeded))
             || (recovers && fault.is_recoverable());
-        // A lost rail may have acknowledged the peer's first messages, and taken them with it.
+        // A lost rail may have acknowledged the peer's messages, and taken them with it.
         let may_have_lost = !id.is_rma() && btl.rail(id).check_not_lost().is_err();
         let (is_connecting, has_said_disconnect) = (qp.is_connecting(), qp.has_said_disconnect());
         // An eviction is announced behind a read, if there is a frame for that to prove.
@@ -34,7 +34,9 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if !fault.is_disconnection() && !is_evicted {
             self.suspect(id.rail(), true);
         }
-        if self.health == Health::Departed {
+        if self.health == Health::Departed && may_have_lost {
+            self.fail(btl, fault, id.rail());
+        } else if self.health == Health::Departed {
             self.close_qp(btl, id);
             self.on_departure(btl);
         } else if is_connecting && !may_have_lost {
@@ -63,6 +65,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     pub fn on_departure(&mut self, btl: &mut Btl<F, C>) {
         if self.health == Health::Failed || self.unfinished_rma(btl) > 0 {
             return self.fail(btl, Fault::Departed, 0);
+        }
+        // One queue's disconnect message says nothing of what another has lost.
+        if let Some(role) = self.role_on_a_lost_rail(btl) {
+            return self.on_unreachable(btl, role, Fault::Departed);
         }
         if self.has_work(btl) {
             self.note_loss(btl, Fault::Departed);

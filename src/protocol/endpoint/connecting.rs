@@ -171,14 +171,17 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         }
     }
 
-    /// Whether it has nothing more to say to a peer that asks for a connection in `role`.
-    pub fn is_leaving(&mut self, btl: &mut Btl<F, C>, role: Role) -> bool {
-        // The peer may be asking because it has lost frames that its device had.
+    /// How a process that is closing rejects a request in `role`, if it does.
+    pub fn rejection_while_closing(&mut self, btl: &mut Btl<F, C>, role: Role) -> Option<CmKind> {
         let has_frames =
             self.stream.is_interrupted() || self.qps.live().any(|qp| qp.has_uncounted());
-        btl.is_closing
-            && !self.is_busy(btl)
-            && !(has_frames && matches!(role, Role::Messages { .. }))
+        match role {
+            _ if !btl.is_closing || self.is_busy(btl) => None,
+            _ if !has_frames => Some(CmKind::Closing),
+            // The peer may lack frames that its device had, so it must not take this process for gone.
+            Role::Messages { .. } => None,
+            _ => Some(CmKind::Evicting),
+        }
     }
 
     fn revive(&mut self, btl: &mut Btl<F, C>, incarnation: u32) {

@@ -90,6 +90,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.predecessors.iter().any(|it| it.has_frames && !it.is_placed)
     }
 
+    /// One for messages that has yet to get a successor.
+    pub(super) fn role_on_a_lost_rail(&self, btl: &Btl<F, C>) -> Option<Role> {
+        let broken = self.predecessors.iter().filter(|it| it.outage.is_some());
+        let mut roles =
+            broken.filter(|it| btl.rails[it.rail].check_not_lost().is_err()).map(|it| it.role);
+        roles.find(|role| matches!(role, Role::Messages { .. }) && self.wanted.contains(role))
+    }
+
     /// Whether all that a successor could bring is the count of frames that are known to be placed.
     pub(super) fn lacks_only_count(&self, role: Role) -> bool {
         self.predecessor(role).is_some_and(|it| it.is_placed)
@@ -134,7 +142,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         last.is_placed = is_placed;
         last.outage = if let Ending::Broken(fault) = ending { Some((fault, now_ns)) } else { None };
         let is_broken = last.outage.is_some();
-        self.stream.set_interrupted(role, has_frames);
+        // After a disconnect message no successor may come, and another queue may have frames to replay.
+        self.stream.set_interrupted(role, has_frames && !(is_placed && btl.is_closing));
         if is_broken || has_frames || owes_count || self.rma.has_work_in(role) {
             self.want(btl, role);
         }

@@ -72,7 +72,10 @@ impl<B: Buffer> SendQueue<B> {
     /// How many more requests may go unsignaled, if their buffers do not decide it.
     pub fn room_unsignaled(&self, are_sends: bool) -> usize {
         let wqes = self.depth.saturating_sub(self.in_flight);
-        let credits = if are_sends { self.srq_credits } else { usize::MAX };
+        // The last credit need not be signaled for while a completion is to bring others.
+        let awaits_credits = || self.signaled.back().is_some_and(|batch| batch.credits > 0);
+        let credits =
+            if are_sends { self.srq_credits + usize::from(awaits_credits()) } else { usize::MAX };
         let rest_of_batch = self.signal_batch - usize::from(self.unsignaled.requests);
         rest_of_batch.min(wqes).min(credits).saturating_sub(1)
     }

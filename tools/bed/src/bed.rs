@@ -83,7 +83,7 @@ impl Bed {
     pub fn adapter(options: Adapter) -> Result<Self> {
         let scratch = Scratch::new("/tmp")?;
         // LD_PRELOAD cannot name a path with spaces.
-        let library = build_release("software-adapter", ADAPTER_LIBRARY)?;
+        let library = build_release(&["software-adapter"], ADAPTER_LIBRARY)?;
         std::os::unix::fs::symlink(library, scratch.path().join(ADAPTER_LIBRARY))?;
         Ok(Self { kind: Kind::Adapter { options, fabrics: Scratch::new("/dev/shm")? }, scratch })
     }

@@ -86,9 +86,9 @@ pub(crate) fn cargo_build_release() -> process::Command {
     cargo
 }
 
-/// Builds `package` and returns a copy, fit for any bed, of its `artifact` in `target/release`.
-pub fn build_release(package: &str, artifact: &str) -> Result<PathBuf> {
-    stdout_of(cargo_build_release().args(["--package", package]))?;
+/// Builds `packages` and returns a copy, fit for any bed, of an `artifact` in `target/release`.
+pub fn build_release(packages: &[&str], artifact: &str) -> Result<PathBuf> {
+    stdout_of(cargo_build_release().args(packages.iter().flat_map(|&name| ["--package", name])))?;
     staged(&target_directory().join("release").join(artifact), artifact)
 }
 

@@ -36,10 +36,6 @@ pub(crate) fn text(word: impl AsRef<OsStr>) -> String {
     word.as_ref().to_string_lossy().into_owned()
 }
 
-fn quoted(words: &[String]) -> Result<String> {
-    Ok(shlex::try_join(words.iter().map(String::as_str))?)
-}
-
 impl Command {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Self {
@@ -124,11 +120,11 @@ impl Command {
             format!("PATH={}:/usr/sbin:/sbin", env::var("PATH")?),
             format!("HOME={}", text(env::home_dir().unwrap_or_default())),
             // So that a daemon which mpirun starts in the other guest is wrapped alike.
-            format!("BED_WRAPPER={}", quoted(&self.wrapper())?),
+            format!("BED_WRAPPER={}", shell_words::join(self.wrapper())),
         ];
         words.extend(self.environment.iter().map(|(name, value)| format!("{name}={value}")));
         words.extend(self.wrapper());
         words.extend(self.words.iter().cloned());
-        Ok(format!("exec {}\n", quoted(&words)?))
+        Ok(format!("exec {}\n", shell_words::join(words)))
     }
 }

@@ -57,7 +57,7 @@ fn time_stamp() -> u64 {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Driver {
     /// Soft-RoCE.
     Rxe,

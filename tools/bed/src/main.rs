@@ -4,84 +4,82 @@ mod demo;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::str::FromStr;
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use bed::{Bed, Driver, Guests, OpenMpi, Running};
-use lexopt::prelude::*;
+use clap::Parser;
 
-const USAGE: &str = "\
-Usage: bed demo
-       bed run [OPTION...] -- COMMAND...
+#[derive(Parser)]
+enum Arguments {
+    /// Time an MPI job over the plug-in, then pull the link under another
+    Demo,
+    /// Boot a guest with an RDMA device, run a command there as root, and return its status
+    Run(Run),
+}
 
-demo  Times an MPI job over the plug-in, on the host's RDMA device or else in a guest.
-      Then pulls the link under a job between two guests.
-run   Boots a guest with an RDMA device, runs COMMAND there as root, and returns its status.
-
-  --driver rxe|siw   Soft-RoCE (the default) or Soft-iWARP
-  --devices N        devices in each guest (1)
-  --mtu BYTES        MTU of their links (9000)
-  --two              two guests, for mpirun --host guest-a,guest-b
-  --debian13         with Debian 13's programs, and so Open MPI 5.0
-  --plugin           builds the plug-in and lets Open MPI find it
-  --time-limit S     seconds until COMMAND is ended (600)";
+#[derive(clap::Args)]
+struct Run {
+    /// Soft-RoCE or Soft-iWARP
+    #[arg(long, value_enum, default_value = "rxe")]
+    driver: Driver,
+    /// The devices in each guest
+    #[arg(long, default_value_t = 1)]
+    devices: usize,
+    /// The MTU of their links
+    #[arg(long, value_name = "BYTES", default_value_t = 9000)]
+    mtu: u32,
+    /// Two guests, for mpirun --host guest-a,guest-b
+    #[arg(long)]
+    two: bool,
+    /// With Debian 13's programs, and so Open MPI 5.0
+    #[arg(long)]
+    debian13: bool,
+    /// With the programs of Debian's testing, and so Open MPI 6.0
+    #[arg(long, conflicts_with = "debian13")]
+    debian14: bool,
+    /// Build the plug-in and let Open MPI find it
+    #[arg(long)]
+    plugin: bool,
+    /// When the command is ended
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    time_limit: u64,
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
 
 fn main() -> ExitCode {
-    dispatch().unwrap_or_else(|error| {
+    let status = match Arguments::parse() {
+        Arguments::Demo => demo::run().map(|()| ExitCode::SUCCESS),
+        Arguments::Run(arguments) => run(arguments),
+    };
+    status.unwrap_or_else(|error| {
         eprintln!("bed: {error:#}");
         ExitCode::from(125)
     })
 }
 
-fn dispatch() -> Result<ExitCode> {
-    let args: Vec<_> = env::args().skip(1).collect();
-    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--help" | "-h"] | [_, "--help" | "-h"] => println!("{USAGE}"),
-        ["run", ..] => return run(lexopt::Parser::from_args(&args[1..])),
-        ["demo"] => demo::run()?,
-        _ => bail!("expected `demo` or `run`\n{USAGE}"),
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-fn run(mut parser: lexopt::Parser) -> Result<ExitCode> {
-    let mut guests = Guests::one();
-    let (mut debian13, mut with_plugin, mut limit_seconds) = (false, false, 600);
-    let program = loop {
-        match parser.next()?.context("no command to run")? {
-            Long("driver") => guests.driver = driver(&parser.value()?.string()?)?,
-            Long("devices") => guests.devices = number(&mut parser)?,
-            Long("mtu") => guests.mtu_bytes = number(&mut parser)?,
-            Long("two") => guests = Guests { two: true, cpus: Guests::two().cpus, ..guests },
-            Long("debian13") => debian13 = true,
-            Long("plugin") => with_plugin = true,
-            Long("time-limit") => limit_seconds = number(&mut parser)?,
-            Value(program) => break program,
-            other => bail!("{}\n{USAGE}", other.unexpected()),
-        }
+fn run(it: Run) -> Result<ExitCode> {
+    let mpi = match (it.debian13, it.debian14) {
+        (true, _) => OpenMpi::debian13()?,
+        (_, true) => OpenMpi::debian14()?,
+        _ => OpenMpi::host()?,
     };
-
-    let mpi = if debian13 { OpenMpi::debian13()? } else { OpenMpi::host()? };
-    let mut command = mpi.command(program).args(parser.raw_args()?);
-    if with_plugin {
+    let mut command = mpi.command(&it.command[0]).args(&it.command[1..]);
+    if it.plugin {
         let path = format!("{}:SYSTEM_DEFAULT", mpi.plugin()?.with_file_name("").display());
         command = command.env("OMPI_MCA_mca_base_component_path", path);
     }
-    let bed = Bed::guests(&guests)?;
-    let command = mpi.prepare_launch(command, &bed)?.time_limit(Duration::from_secs(limit_seconds));
+    let guests = if it.two { Guests::two() } else { Guests::one() };
+    let bed = Bed::guests(&Guests {
+        driver: it.driver,
+        devices: it.devices,
+        mtu_bytes: it.mtu,
+        ..guests
+    })?;
+    let command = mpi.prepare_launch(command, &bed)?.time_limit(Duration::from_secs(it.time_limit));
     relay(bed.start(&command)?)
-}
-
-fn number<T: FromStr>(parser: &mut lexopt::Parser) -> Result<T> {
-    let value = parser.value()?.string()?;
-    value.parse().ok().with_context(|| format!("{value:?} is not a whole number"))
-}
-
-fn driver(name: &str) -> Result<Driver> {
-    let known = [Driver::Rxe, Driver::Siw].into_iter().find(|driver| driver.name() == name);
-    known.with_context(|| format!("the driver is rxe or siw, not {name:?}"))
 }
 
 /// Passes on a command's output as it comes, and then its status.

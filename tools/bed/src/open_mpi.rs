@@ -40,7 +40,17 @@ impl OpenMpi {
 
     /// Debian 13's Open MPI 5.0, in a tree that the first call downloads.
     pub fn debian13() -> Result<Self> {
-        Self::new(Origin::Tree(built_by_script("debian13", &[], ())?), "/usr/bin/mpicc".into())
+        Self::in_debian("trixie")
+    }
+
+    /// The Open MPI 6.0 of Debian's testing, likewise.
+    pub fn debian14() -> Result<Self> {
+        Self::in_debian("forky")
+    }
+
+    fn in_debian(suite: &str) -> Result<Self> {
+        let tree = built_by_script("debian", &[suite.as_ref()], suite)?;
+        Self::new(Origin::Tree(tree), "/usr/bin/mpicc".into())
     }
 
     /// The one under `prefix`. If it lacks its internal headers, `source` is its source.
@@ -86,6 +96,7 @@ impl OpenMpi {
             command.tree = Some(tree.clone());
             // The host's own additions to the path would hide the tree's programs.
             command = command.env("PATH", "/usr/bin:/usr/sbin:/sbin");
+            command = command.env("DPKG_ADMINDIR", tree.join("var/lib/dpkg"));
         }
         command
     }
@@ -147,7 +158,7 @@ impl OpenMpi {
                 self.own_target_directory()?
             }
         };
-        stdout_of(cargo.arg("--lib").arg("--target-dir").arg(&target))?;
+        stdout_of(cargo.args(["--lib", "--target-dir"]).arg(&target))?;
         staged(&target.join("release/libmca_btl_verbs.so"), "mca_btl_verbs.so")
     }
 

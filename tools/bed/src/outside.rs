@@ -15,6 +15,11 @@ pub fn open_mpi_5_source() -> Result<PathBuf> {
     built_by_script("open-mpi-source", &[], ())
 }
 
+/// Debian's packages of Slurm, for a guest to unpack.
+pub fn slurm_packages() -> Result<PathBuf> {
+    built_by_script("slurm", &[], ())
+}
+
 /// The prefix of conda-forge's Open MPI 5.0, which has no internal headers.
 pub fn conda_forge_open_mpi() -> Result<PathBuf> {
     let package = "openmpi=5.0";

@@ -26,12 +26,13 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use bed::OpenMpi;
+use clap::Parser;
 
 use crate::campaign::Campaign;
 use crate::contender::Lineup;
 use crate::counts::Counts;
 use crate::measure::{Kind, Measure, Pace};
-use crate::options::{Options, USAGE};
+use crate::options::{Arguments, Options};
 use crate::programs::Programs;
 use crate::report::Report;
 use crate::results::Row;
@@ -44,10 +45,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let Some(options) = Options::parse(lexopt::Parser::from_env())? else {
-        println!("{USAGE}");
-        return Ok(());
-    };
+    let options = Options::new(Arguments::parse())?;
     let out = &options.out;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     let mut own_failures = Vec::new();
@@ -131,10 +129,10 @@ fn save(report: &Report, out: &Path) -> Result<()> {
     let failures: String = transcripts.chain(uncounted).map(|text| text + "\n").collect();
     for (ending, content) in [
         (".md", Some(report.to_string())),
-        (".csv", Some(report.csv().to_string())),
-        ("-headline.svg", plot::headline(rows, &bed)),
-        ("-latency.svg", plot::against_size(rows, Kind::Latency, "Latency", &bed)),
-        ("-bandwidth.svg", plot::against_size(rows, Kind::Bandwidth, "Bandwidth", &bed)),
+        (".csv", Some(report.csv()?)),
+        ("-headline.svg", plot::headline(rows, &bed)?),
+        ("-latency.svg", plot::against_size(rows, Kind::Latency, "Latency", &bed)?),
+        ("-bandwidth.svg", plot::against_size(rows, Kind::Bandwidth, "Bandwidth", &bed)?),
         ("-failures.log", Some(failures).filter(|log| !log.is_empty())),
     ] {
         let file = out.join(format!("{}{ending}", site.name()));

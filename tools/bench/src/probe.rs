@@ -6,9 +6,11 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-use std::{fs, io, mem, thread};
+use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 
 use crate::results::median;
 
@@ -104,24 +106,15 @@ fn crossing_ns([first, second]: [usize; 2]) -> f64 {
 }
 
 fn pin_to(cpu: usize) {
-    // SAFETY: zeros are an empty set, `cpu` came from such a set, and the size is the set's.
-    let status = unsafe {
-        let mut set: libc::cpu_set_t = mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
-        libc::sched_setaffinity(0, size_of_val(&set), &set)
-    };
-    assert_eq!(status, 0, "cannot run on CPU {cpu}: {}", io::Error::last_os_error());
+    let mut set = CpuSet::new();
+    let pinned = set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
+    pinned.unwrap_or_else(|error| panic!("cannot run on CPU {cpu}: {error}"));
 }
 
 /// Two CPUs that this process may use, on different cores if it has such.
 pub fn choose_cpus() -> Result<[usize; 2]> {
-    // SAFETY: zeros are an empty set, the size is the set's, and every index lies within it.
-    let allowed: Vec<usize> = unsafe {
-        let mut set: libc::cpu_set_t = mem::zeroed();
-        let status = libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        ensure!(status == 0, "sched_getaffinity: {}", io::Error::last_os_error());
-        (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
-    };
+    let set = sched_getaffinity(Pid::from_raw(0))?;
+    let allowed: Vec<_> = (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect();
     let core = |cpu: usize| {
         fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
     };

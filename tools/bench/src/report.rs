@@ -150,32 +150,28 @@ impl Report<'_> {
     }
 
     /// A line for each size of each run, disturbed and failed ones too.
-    pub fn csv(&self) -> impl Display {
-        fmt::from_fn(|f| {
-            let Campaign { site, measures, runs, .. } = &self.campaign;
-            writeln!(
-                f,
-                "bed,measure,program,contender,round,repeat,probe_before_ns,probe_after_ns,status,\
-                 bytes,value,unit"
-            )?;
-            for run in runs {
-                let (measure, contender) = (&measures[run.entry.0], run.entry.1.name());
-                let (bed, kind, program) = (site.name(), measure.kind, measure.program_name());
-                let probes = run.probes_ns.map_or(",".into(), |[a, b]| format!("{a:.0},{b:.0}"));
-                let (name, round, repeat) = (kind.name(), run.round, run.is_repeat);
-                let start =
-                    format!("{bed},{name},{program},\"{contender}\",{round},{repeat},{probes}");
-                let status = if run.is_steady { "ok" } else { "disturbed" };
-                let unit = kind.unit().symbol().replace('µ', "u");
-                match &run.outcome {
-                    Ok(points) => points.iter().try_for_each(|(bytes, value)| {
-                        writeln!(f, "{start},{status},{bytes},{value},{unit}")
-                    })?,
-                    Err(_) => writeln!(f, "{start},failed,,,")?,
-                }
+    pub fn csv(&self) -> anyhow::Result<String> {
+        const COLUMNS: &str = "bed measure program contender round repeat probe_before_ns \
+                               probe_after_ns status bytes value unit";
+        let Campaign { site, measures, runs, .. } = &self.campaign;
+        let mut table = csv::Writer::from_writer(Vec::new());
+        table.write_record(COLUMNS.split(' '))?;
+        for run in runs {
+            let (measure, contender) = (&measures[run.entry.0], run.entry.1.name());
+            let [before_ns, after_ns] =
+                [0, 1].map(|it| run.probes_ns.map(|ns| ns[it].round() as u64));
+            let names = (site.name(), measure.kind.name(), measure.program_name(), contender);
+            let start = (names, run.round, run.is_repeat, before_ns, after_ns);
+            let status = if run.is_steady { "ok" } else { "disturbed" };
+            let unit = measure.kind.unit().symbol().replace('µ', "u");
+            match &run.outcome {
+                Ok(points) => points
+                    .iter()
+                    .try_for_each(|point| table.serialize((&start, status, point, &unit)))?,
+                Err(_) => table.serialize((start, "failed", "", "", ""))?,
             }
-            Ok(())
-        })
+        }
+        Ok(String::from_utf8(table.into_inner()?)?)
     }
 }
 

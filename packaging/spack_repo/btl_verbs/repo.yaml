@@ -1,0 +1,3 @@
+repo:
+  namespace: btl_verbs
+  api: v2.0
