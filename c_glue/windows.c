@@ -1,5 +1,6 @@
-/* osc/rdma drops the status of a failed transfer, and keeps the staging buffer of a freed window.
- * Neither can be mended through the BTL interface, so the functions of its windows are wrapped. */
+/* osc/rdma drops the status of a failed transfer, keeps the staging buffer of a freed window, and
+ * can leave a rank's own displacement unit unset. None of that can be mended through the BTL
+ * interface, so the functions of its windows are wrapped. */
 
 #include "symbols.h"
 
@@ -44,6 +45,26 @@ typedef ptrdiff_t unit_t;
 typedef int count_t;
 typedef int unit_t;
 #endif
+
+/* How ompi_osc_rdma_module_t begins, from 4.1.1 on. */
+struct module {
+    ompi_osc_base_module_t super;
+    window_t *win;
+    opal_mutex_t lock;
+    int locking_mode;
+    bool same_disp_unit, same_size, other_flags[4];
+    int flavor;
+    size_t size;
+    unit_t disp_unit;
+    unsigned long network_amo_max_count;
+    opal_object_t *leader, *my_peer;
+};
+
+/* How ompi_osc_rdma_peer_extended_t ends. */
+struct peer_end {
+    uint64_t size;
+    unit_t disp_unit;
+};
 
 #define NO_RANK (-1)
 /* Stands for the caller, whose rank is not at hand. */
@@ -109,6 +130,32 @@ static int free_window(window_t *win)
     return status;
 }
 
+#if OPAL_MAJOR_VERSION >= 6
+/* osc/rdma would index its peers with MPI_PROC_NULL. MPI lets these windows share nothing. */
+static int shared_query(window_t *win, int rank, size_t *size, unit_t *unit, void *base)
+{
+    return rank < 0 ? OPAL_ERR_NOT_SUPPORTED
+                    : inner.osc_win_shared_query(win, rank, size, unit, base);
+}
+#endif
+
+/* A rank that is alone on its node would read these uninitialized, if windows differ in either. */
+static void describe_own_window(struct module *module, window_t *win, size_t size, unit_t unit)
+{
+    if (!HAS_OUR_SIZE(opal_mutex_t) || win != module->win || size != module->size
+        || unit != module->disp_unit || (module->same_disp_unit && module->same_size)
+        || NULL == module->my_peer) {
+        return;
+    }
+    /* In 4.1.0 that pointer is to something else, which does not begin with a library's address. */
+    const opal_class_t *class = module->my_peer->obj_class;
+    if (dladdr(class, &(Dl_info){0})
+        && 0 == strcmp(class->cls_name, "ompi_osc_rdma_peer_extended_t")) {
+        struct peer_end *end = (struct peer_end *) ((char *) module->my_peer + class->cls_sizeof);
+        end[-1] = (struct peer_end){size, unit};
+    }
+}
+
 static int select_window(window_t *win, void **base, size_t size, unit_t unit,
                          struct ompi_communicator_t *comm, struct opal_info_t *info, int flavor,
                          int *model)
@@ -124,7 +171,11 @@ static int select_window(window_t *win, void **base, size_t size, unit_t unit,
     if (inner.osc_free != module->osc_free) {
         inner = *module;
     }
+    describe_own_window((struct module *) module, win, size, unit);
     module->osc_free = free_window;
+#if OPAL_MAJOR_VERSION >= 6
+    module->osc_win_shared_query = shared_query;
+#endif
     if (watches_calls) {
 #define INSTALL(name, ...) module->osc_##name = watched_##name;
         CALLS(INSTALL)

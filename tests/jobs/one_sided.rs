@@ -29,6 +29,14 @@ fn every_window_works_in_every_mode(on: On) {
     assert_used(&cases.ranks(ranks(on)).summary(on), "puts gets");
 }
 
+#[test]
+fn a_rank_alone_on_its_node_addresses_its_own_window_in_its_own_unit() {
+    for mpi in every_series() {
+        let summary = Cases::under(mpi, "windows_of_different_units").summary(On::TwoNodeAdapter);
+        assert_used(&summary, "puts");
+    }
+}
+
 on_beds!(windows_use_the_plugin_beside_shared_memory: two_node_adapter; full two_guests);
 fn windows_use_the_plugin_beside_shared_memory(on: On) {
     let cases = Cases::new(&format!("{} allocated_window fetch_and_add", scale(on))).ranks(4);

@@ -125,6 +125,28 @@ CASE(allocated_window) {
     MPI_Win_free(&window.handle);
 }
 
+/* Each rank puts into every window, its own included, in that window's unit. */
+CASE(windows_of_different_units) {
+    const int unit = 8 << job.rank % 3;
+    const int64_t mark = job.rank + 1;
+    for (int is_uneven = 0; is_uneven < 2; is_uneven++) {
+        const MPI_Aint bytes = 32 * job.size + is_uneven * job.rank;
+        char *memory;
+        MPI_Win window;
+        MPI_Win_allocate(bytes, unit, MPI_INFO_NULL, WORLD, &memory, &window);
+        memset(memory, 0, bytes);
+        MPI_Win_fence(0, window);
+        for (int target = 0; target < job.size; target++) {
+            MPI_Put(&mark, 1, MPI_INT64_T, target, job.rank, 1, MPI_INT64_T, window);
+        }
+        MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+        for (int origin = 0; origin < job.size; origin++) {
+            CHECK_EQUAL(*(int64_t *)(memory + origin * unit), origin + 1);
+        }
+        MPI_Win_free(&window);
+    }
+}
+
 /* For ranks on one host. */
 CASE(shared_window) {
     struct window window = {0};
