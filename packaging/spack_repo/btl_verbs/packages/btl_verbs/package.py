@@ -35,8 +35,11 @@ class BtlVerbs(Package):
             build()
         else:
             # Spack installs Open MPI without its internal headers, so its source stands in.
-            with open_mpi.package.stage as stage:
-                open_mpi.package.do_stage()
+            # do_stage() would fetch nothing for an external one. Later stages are patches.
+            with next(iter(open_mpi.package.stage)) as stage:
+                stage.fetch()
+                stage.check()
+                stage.expand_archive()
                 build(extra_env={"OMPI_SOURCE": stage.source_path})
         variables = {"BUILT": "target/release", "PREFIX": str(prefix)}
         Executable("packaging/install.sh")("add", extra_env=variables)
