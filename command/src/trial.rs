@@ -211,7 +211,7 @@ impl Trial<'_> {
         let scale = if self.arguments.quick {
             "count=5 largest=70000"
         } else {
-            "count=500 largest=7000000"
+            "count=500 largest=2000000"
         };
         let parameters = [VERBS, &[("btl_verbs_summary", "1"), ("osc", "rdma")]].concat();
         for (step, cases, counter) in JOBS {

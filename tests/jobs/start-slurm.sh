@@ -5,11 +5,17 @@ set -eu
 for package in "$1"/*.deb; do
     dpkg-deb --fsys-tarfile "$package" | tar -x -C / --keep-directory-symlink
 done
+# The packages' scripts would make these links.
+for daemon in slurmctld slurmd slurmstepd; do
+    ln -s "$daemon-wlm" "/usr/sbin/$daemon"
+done
 ldconfig -n /usr/lib/x86_64-linux-gnu
-mkdir -p /etc/slurm /etc/munge /run/munge /var/lib/munge /var/log/munge /var/spool/slurm
+mkdir -p /etc/slurm /etc/munge /run/munge /var/lib/munge /var/log/munge /var/spool/slurm /var/spool/slurmd
 echo 'These guests have no network but each other.' >/etc/munge/munge.key
 chmod 600 /etc/munge/munge.key
 munged --force
+# The plug-in for version 2 needs systemd.
+echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
 
 cat >/etc/slurm/slurm.conf <<CONF
 ClusterName=guests
@@ -21,7 +27,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MessageTimeout=60
 SlurmdParameters=config_overrides
-NodeName=guest-[a,b] CPUs=1
+NodeName=guest-a,guest-b CPUs=1
 PartitionName=all Nodes=ALL Default=YES State=UP
 CONF
 # Each daemon has a session of its own, so it outlives this command.
