@@ -183,6 +183,18 @@ void glue_poll_often(int (*progress)(void))
     opal_progress_register(progress);
 }
 
+void glue_skip_btl(const char *name)
+{
+    mca_base_framework_t *btl = &VARIABLE(opal_btl_base_framework);
+    mca_base_component_list_item_t *item;
+    OPAL_LIST_FOREACH (item, &btl->framework_components, mca_base_component_list_item_t) {
+        if (0 == strcmp(item->cli_component->mca_component_name, name)) {
+            /* mca_btl_base_select passes over such a component. */
+            ((mca_btl_base_component_t *) item->cli_component)->btl_init = NULL;
+        }
+    }
+}
+
 /* Its name and version are the key of each modex entry. The version is Open MPI's, so that builds of
  * different wire versions find each other's entries, and refuse them clearly. */
 static const mca_base_component_t modex_key = {.mca_type_name = "btl",

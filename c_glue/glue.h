@@ -70,6 +70,9 @@ GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
 void glue_poll_often(int (*progress)(void));
 
+/* Keeps another BTL component from starting. */
+void glue_skip_btl(const char *name);
+
 int glue_publish(const uint8_t *bytes, size_t count);
 
 /* What a process has published, to be freed, or NULL. May block. */

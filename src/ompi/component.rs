@@ -66,7 +66,7 @@ extern "C" fn register() -> c_int {
         if builds::check(false).is_ok() {
             let file = builds::own_path().unwrap_or_default();
             parameters::register(pointer().cast(), [&file.to_string_lossy(), builds::BUILT_FOR]);
-            priority::put_before_libfabric();
+            priority::put_ob1_before_libfabric();
             return sys::OPAL_SUCCESS;
         }
         // SAFETY: Open MPI reads the component again only after this call.
@@ -79,7 +79,13 @@ extern "C" fn register() -> c_int {
 }
 
 extern "C" fn open() -> c_int {
-    guard(|| if is_right_build(false) { sys::OPAL_SUCCESS } else { sys::OPAL_ERR_NOT_AVAILABLE })
+    guard(|| {
+        if !is_right_build(false) {
+            return sys::OPAL_ERR_NOT_AVAILABLE;
+        }
+        priority::skip_rival_btls();
+        sys::OPAL_SUCCESS
+    })
 }
 
 /// Returns null to step aside.

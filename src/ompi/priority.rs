@@ -1,38 +1,47 @@
-//! Has Open MPI choose the plug-in before libfabric and openib, in a job with no flag.
+//! Has Open MPI choose the plug-in before libfabric and the other BTLs, in a job with no flag.
 
 use std::env;
+use std::ffi::CStr;
 
-use super::parameters;
+use super::{parameters, sys};
 use crate::selection::{self, ABOVE_LIBFABRIC, OB1_PRIORITY};
 use crate::settings::{ENVIRONMENT_PREFIX, allows, includes};
 
-/// The BTLs that osc/rdma takes for a window before it looks at any other.
-const WINDOW_BTLS: &str = "osc_rdma_btls";
-/// Its defaults in every series, less `ofi` and `openib`.
-const WITHOUT_RIVALS: &str = "ugni,uct,ucp";
+fn list(framework: &str) -> String {
+    parameters::given(framework).map(|it| it.value).unwrap_or_default()
+}
 
-/// ob1 and osc/rdma register after the BTLs, so the environment can still set their parameters.
-///
-/// Ranks that choose differently end their job. So this depends on the host's devices, and not on
-/// the state of their ports.
-pub fn put_before_libfabric() {
-    let list = |name| parameters::given(name).map(|it| it.value).unwrap_or_default();
-    let (btls, pmls) = (list("btl"), list("pml"));
-    if !(allows(&btls, "verbs") && allows(&pmls, "ob1"))
-        || selection::device_drivers().is_empty()
-        || selection::leaves_it_to_libfabric(parameters::given)
-    {
-        return;
-    }
-    // Only ob1 sends over a BTL.
-    set(OB1_PRIORITY, ABOVE_LIBFABRIC);
-    let names_a_rival = includes(&btls, "ofi") || includes(&btls, "openib");
-    if !names_a_rival && parameters::given(WINDOW_BTLS).is_none() {
-        set(WINDOW_BTLS, WITHOUT_RIVALS);
+/// Ranks that choose different PMLs end their job. So this depends on the host's devices, and not
+/// on the state of their ports.
+fn should_win() -> bool {
+    allows(&list("btl"), "verbs")
+        && allows(&list("pml"), "ob1")
+        && !selection::device_drivers().is_empty()
+        && !selection::leaves_it_to_libfabric(parameters::given)
+}
+
+/// Only ob1 sends over a BTL. It registers after them, so the environment can still set its priority.
+pub fn put_ob1_before_libfabric() {
+    if should_win() {
+        // SAFETY: Open MPI sets variables itself while it starts, so no thread may be reading them.
+        unsafe { env::set_var(format!("{ENVIRONMENT_PREFIX}{OB1_PRIORITY}"), ABOVE_LIBFABRIC) };
     }
 }
 
-fn set(name: &str, value: &str) {
-    // SAFETY: Open MPI sets variables itself while it starts, so no thread may be reading them.
-    unsafe { env::set_var(format!("{ENVIRONMENT_PREFIX}{name}"), value) };
+/// Each of these takes a verbs device's windows if it starts, and `ofi` and `uct` can take its messages.
+pub fn skip_rival_btls() {
+    let skip = |name: &CStr, is_wanted: bool| {
+        if !is_wanted && !includes(&list("btl"), &name.to_string_lossy()) {
+            // SAFETY: Open MPI is opening its BTLs, and has started none.
+            unsafe { sys::glue_skip_btl(name.as_ptr()) };
+        }
+    };
+    if should_win() {
+        let is_set = |name| parameters::given(name).is_some();
+        let has_nvidia = selection::device_drivers().iter().any(|it| it.starts_with("mlx"));
+        let is_for_ucx = has_nvidia && allows(&list("pml"), "ucx");
+        skip(c"openib", false);
+        skip(c"ofi", is_set("btl_ofi_mode"));
+        skip(c"uct", is_set("btl_uct_memory_domains") || is_for_ucx);
+    }
 }

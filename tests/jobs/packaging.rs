@@ -121,9 +121,11 @@ fn one_install_serves_every_series_with_no_flag_once_its_module_is_loaded() {
             "{report}"
         );
 
-        // These are for the bed, whose two nodes are one host. Its coll/han hangs, over TCP too.
-        let mpirun = shell
-            .args("mpirun --host 127.0.0.2,127.0.0.3 --bind-to none --mca coll ^han".split(' '));
+        // These are for the bed, whose two nodes are one host. Its coll/han hangs, over TCP too. Its
+        // device is not in /sys, so the plug-in does not put itself before libfabric.
+        let flags = "--host 127.0.0.2,127.0.0.3 --bind-to none --mca coll ^han \
+            --mca btl ^ofi --mca mtl ^ofi";
+        let mpirun = shell.arg("mpirun").args(flags.split(' '));
         let job = mpirun.arg(program).args(["count=3", "ping_pong"]);
         let output =
             bed.run(&job.env("OMPI_MCA_btl_verbs_summary", "1")).unwrap().checked().unwrap();

@@ -12,26 +12,29 @@ pub fn with_no_flag(job: Job) -> Job {
 #[ignore = "starts libfabric in guests"]
 fn messages_and_windows_pass_libfabric_unless_that_is_asked_for() {
     for mpi in every_series() {
-        let cases = Cases::under(mpi, "count=3 ping_pong created_window")
-            .with(with_no_flag)
-            .set("summary=1");
         // Debian 12 and 13 turn libfabric's MTL and BTL off, and Open MPI's own default does not.
-        let cases = cases.mca("mtl", "^psm,psm2").mca("btl", "^uct").mca("pml_base_verbose", 10);
-        let output = cases.verify(On::TwoGuests.run(&cases.job));
-        assert!(output.stderr.contains("selected ob1 best priority 26"), "{output}");
+        // By default libfabric asks for a longer completion queue than Soft-RoCE has.
+        let beside_libfabric = |line| {
+            let cases = Cases::under(mpi, line).mca("mtl", "^psm,psm2").mca("pml_base_verbose", 10);
+            cases.with(|job| with_no_flag(job).mca("btl", "^usnic").env("FI_UNIVERSE_SIZE", "8"))
+        };
+        let cases = beside_libfabric("count=3 ping_pong created_window");
+        let output = cases.verify(On::TwoGuests.run(&cases.job.clone().summary()));
+        for text in ["init returned priority 25", "selected ob1 best priority 26"] {
+            assert!(output.stderr.contains(text), "{output}");
+        }
         assert_used(&output.summary().unwrap(), "messages_sent puts");
 
         // MPI_T has every component register before any is opened.
-        let with_tools = On::TwoGuests.run(&cases.job.clone().args(["tools"]));
-        assert!(with_tools.stderr.contains("selected ob1 best priority 26"), "{with_tools}");
+        let cases =
+            beside_libfabric("tools count=3 ping_pong").mca("btl_uct_memory_domains", "none");
+        let output = On::TwoGuests.run(&cases.job.mca("btl_base_verbose", 10));
+        assert!(output.stderr.contains("selected ob1 best priority 26"), "{output}");
+        let is_skipped = |name| output.stderr.contains(&format!("ignoring component {name}"));
+        assert!(is_skipped("ofi") && !is_skipped("uct"), "{output}");
 
-        let output = On::TwoGuests.run(
-            &Cases::under(mpi, "count=3 ping_pong")
-                .with(with_no_flag)
-                .job
-                .mca("pml_base_verbose", 10)
-                .mca("mtl", "ofi"),
-        );
+        let output =
+            On::TwoGuests.run(&beside_libfabric("count=3 ping_pong").job.mca("mtl", "ofi"));
         assert!(output.stderr.contains("selected cm best priority 25"), "{output}");
     }
 }
