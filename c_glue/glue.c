@@ -183,15 +183,28 @@ void glue_poll_often(int (*progress)(void))
     opal_progress_register(progress);
 }
 
-void glue_skip_btl(const char *name)
+static mca_btl_base_component_t *find_btl(const char *name)
 {
     mca_base_framework_t *btl = &VARIABLE(opal_btl_base_framework);
     mca_base_component_list_item_t *item;
     OPAL_LIST_FOREACH (item, &btl->framework_components, mca_base_component_list_item_t) {
         if (0 == strcmp(item->cli_component->mca_component_name, name)) {
-            /* mca_btl_base_select passes over such a component. */
-            ((mca_btl_base_component_t *) item->cli_component)->btl_init = NULL;
+            return (mca_btl_base_component_t *) item->cli_component;
         }
+    }
+    return NULL;
+}
+
+bool glue_has_btl(const char *name)
+{
+    return NULL != find_btl(name);
+}
+
+void glue_skip_btl(const char *name)
+{
+    /* mca_btl_base_select passes over such a component. */
+    if (glue_has_btl(name)) {
+        find_btl(name)->btl_init = NULL;
     }
 }
 

@@ -70,7 +70,8 @@ GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
 void glue_poll_often(int (*progress)(void));
 
-/* Keeps another BTL component from starting. */
+/* Whether Open MPI has loaded another BTL component, and a way to keep that from starting. */
+bool glue_has_btl(const char *name);
 void glue_skip_btl(const char *name);
 
 int glue_publish(const uint8_t *bytes, size_t count);

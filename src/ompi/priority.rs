@@ -1,11 +1,10 @@
 //! Has Open MPI choose the plug-in before libfabric and the other BTLs, in a job with no flag.
 
 use std::env;
-use std::ffi::CStr;
 
 use super::{parameters, sys};
 use crate::selection::{self, ABOVE_LIBFABRIC, OB1_PRIORITY};
-use crate::settings::{ENVIRONMENT_PREFIX, allows, includes};
+use crate::settings::{ENVIRONMENT_PREFIX, allows};
 
 fn list(framework: &str) -> String {
     parameters::given(framework).map(|it| it.value).unwrap_or_default()
@@ -13,16 +12,15 @@ fn list(framework: &str) -> String {
 
 /// Ranks that choose different PMLs end their job. So this depends on the host's devices, and not
 /// on the state of their ports.
-fn should_win() -> bool {
+fn could_win() -> bool {
     allows(&list("btl"), "verbs")
         && allows(&list("pml"), "ob1")
         && !selection::device_drivers().is_empty()
-        && !selection::leaves_it_to_libfabric(parameters::given)
 }
 
 /// Only ob1 sends over a BTL. It registers after them, so the environment can still set its priority.
 pub fn put_ob1_before_libfabric() {
-    if should_win() {
+    if could_win() && !selection::leaves_it_to_libfabric(parameters::given) {
         // SAFETY: Open MPI sets variables itself while it starts, so no thread may be reading them.
         unsafe { env::set_var(format!("{ENVIRONMENT_PREFIX}{OB1_PRIORITY}"), ABOVE_LIBFABRIC) };
     }
@@ -30,18 +28,15 @@ pub fn put_ob1_before_libfabric() {
 
 /// Each of these takes a verbs device's windows if it starts, and `ofi` and `uct` can take its messages.
 pub fn skip_rival_btls() {
-    let skip = |name: &CStr, is_wanted: bool| {
-        if !is_wanted && !includes(&list("btl"), &name.to_string_lossy()) {
+    // SAFETY: this only looks at a list of Open MPI's.
+    let has_ucx = || allows(&list("pml"), "ucx") && unsafe { sys::glue_has_btl(c"uct".as_ptr()) };
+    if !could_win() || (selection::has_nvidia(&selection::device_drivers()) && has_ucx()) {
+        return;
+    }
+    for name in [c"openib", c"ofi", c"uct"] {
+        if !selection::asks_for_btl(&name.to_string_lossy(), parameters::given) {
             // SAFETY: Open MPI is opening its BTLs, and has started none.
             unsafe { sys::glue_skip_btl(name.as_ptr()) };
         }
-    };
-    if should_win() {
-        let is_set = |name| parameters::given(name).is_some();
-        let has_nvidia = selection::device_drivers().iter().any(|it| it.starts_with("mlx"));
-        let is_for_ucx = has_nvidia && allows(&list("pml"), "ucx");
-        skip(c"openib", false);
-        skip(c"ofi", is_set("btl_ofi_mode"));
-        skip(c"uct", is_set("btl_uct_memory_domains") || is_for_ucx);
     }
 }

@@ -200,6 +200,8 @@ fn settings_that_would_bypass_the_plugin_are_pointed_out() {
     bypassed.passes().finds("warning", "PML", &["pml = ^ob1", "--mca pml ob1"]);
     bypassed.finds("warning", "BTL", &["self,openib", "leaves out verbs"]);
     assert!(!bypassed.json["mpirun"].to_string().contains("openib"), "{}", bypassed.output);
+    let outranked = examine(On::Adapter, doctor("--mca btl self,ofi,verbs"));
+    outranked.finds("warning", "BTL", &["ofi would start", "--mca btl self,vader,verbs"]);
 }
 
 #[test]

@@ -143,6 +143,15 @@ CASE(windows_of_different_units) {
         for (int origin = 0; origin < job.size; origin++) {
             CHECK_EQUAL(*(int64_t *)(memory + origin * unit), origin + 1);
         }
+#if OMPI_MAJOR_VERSION >= 6
+        int found_unit;
+        MPI_Aint found_bytes;
+        void *found;
+        MPI_Win_shared_query(window, job.rank, &found_bytes, &found_unit, &found);
+        CHECK(found == memory && found_bytes == bytes && found_unit == unit);
+        MPI_Win_shared_query(window, MPI_PROC_NULL, &found_bytes, &found_unit, &found);
+        CHECK_EQUAL(found_bytes, 0);
+#endif
         MPI_Win_free(&window);
     }
 }

@@ -1,6 +1,6 @@
 //! Whether Open MPI would start a job, and choose the plug-in for it.
 
-use mca_btl_verbs::selection::{device_drivers, leaves_it_to_libfabric};
+use mca_btl_verbs::selection::{asks_for_btl, device_drivers, has_nvidia, leaves_it_to_libfabric};
 use mca_btl_verbs::settings::{Given, allows};
 
 use super::report::Report;
@@ -38,12 +38,14 @@ pub fn examine(
     let is_for_libfabric = leaves_it_to_libfabric(|name| open_mpi.given(name));
     let rival = rival_pml(runs, ucx_drivers.unwrap_or("any"), &drivers, is_for_libfabric);
     let left_out = ["verbs", "self"].into_iter().find(|name| !allows(list("btl"), name));
+    let left_out = left_out.map(|it| format!("{} leaves out {it}", describe("btl")));
+    let starts =
+        |name: &&'static str| runs("btl", name) && asks_for_btl(name, |it| open_mpi.given(it));
+    let rival_btl = ["ofi", "uct"].into_iter().find(starts).map(|it| {
+        format!("with {}, {it} would start, and could take the traffic", describe("btl"))
+    });
     let objections = [
-        (
-            "btl",
-            "self,vader,verbs",
-            left_out.map(|it| format!("{} leaves out {it}", describe("btl"))),
-        ),
+        ("btl", "self,vader,verbs", left_out.or(rival_btl)),
         (
             "pml",
             "ob1",
@@ -64,9 +66,9 @@ pub fn examine(
     if rival.is_none() {
         report.ok("PML", "ob1 would win");
     }
-    let has_nvidia = drivers.iter().any(|driver| driver.starts_with("mlx"));
     needed.extend(
-        (open_mpi.is_5_or_later() && has_nvidia && runs("osc", "ucx")).then_some(("osc", "^ucx")),
+        (open_mpi.is_5_or_later() && has_nvidia(&drivers) && runs("osc", "ucx"))
+            .then_some(("osc", "^ucx")),
     );
     needed
 }
