@@ -57,18 +57,21 @@ fn a_forced_ring_delivers_intact_messages_when_writes_land_out_of_order() {
     }
 }
 
+/// The ring holds about twenty of the first messages. It takes more as its frames are handed back.
 #[test]
 fn a_full_ring_falls_back_to_sends_in_order() {
-    let habits = Habits { keep_percent: 50, ..Habits::default() };
-    let mut world = World::new(&small_rings(Kind::InfiniBand).habits(habits));
-    world.plan(0, Step::burst(1, 8, 20));
-    world.settle();
-    world.plan(1, [Step::Compute(Duration::from_millis(1))]);
-    world.plan(0, mixed_sizes(1, 2000));
-    world.run();
-    let sent = world.counters(0);
-    assert!(sent.ring_fallbacks > 50 && sent.ring_writes > 50, "{sent:?}");
-    world.finish();
+    for (seed, (keep_percent, least_writes)) in (0..8).zip([(0, 150), (50, 25)].repeat(4)) {
+        let habits = Habits { keep_percent, ..Habits::default() };
+        let mut world = World::new(&small_rings(Kind::InfiniBand).habits(habits).seed(seed));
+        world.plan(0, Step::burst(1, 8, 20));
+        world.settle();
+        world.plan(1, [Step::Compute(Duration::from_millis(1))]);
+        world.plan(0, mixed_sizes(1, 2000));
+        world.run();
+        let sent = world.counters(0);
+        assert!(sent.ring_fallbacks > 1000 && sent.ring_writes > least_writes, "{sent:?}");
+        world.finish();
+    }
 }
 
 #[test]
