@@ -2,7 +2,7 @@
 
 use crate::stage::{Cases, On, on_beds};
 
-on_beds!(a_burst_of_isends_takes_few_requests: adapter soft_roce);
+on_beds!(a_burst_of_isends_takes_few_requests: adapter; full soft_roce);
 fn a_burst_of_isends_takes_few_requests(on: On) {
     let count = 3200;
     let summary = Cases::new(&format!("count={count} bursts")).summary(on);
@@ -11,7 +11,7 @@ fn a_burst_of_isends_takes_few_requests(on: On) {
     assert!(sender.counter("work_requests") <= count / 5, "{sender:?}");
 }
 
-on_beds!(a_burst_arrives_while_its_sender_sleeps: adapter unordered_adapter soft_roce soft_iwarp);
+on_beds!(a_burst_arrives_while_its_sender_sleeps: adapter unordered_adapter soft_roce; full soft_iwarp);
 fn a_burst_arrives_while_its_sender_sleeps(on: On) {
     // The sender wakes only when the receiver has the whole burst, in order.
     let bursts = [1, 4, 5, 64, 500]

@@ -18,7 +18,7 @@ fn small_messages_share_their_completions(on: On) {
     }
 }
 
-on_beds!(a_lone_message_is_one_inline_request: adapter soft_roce);
+on_beds!(a_lone_message_is_one_inline_request: adapter; full soft_roce);
 fn a_lone_message_is_one_inline_request(on: On) {
     let count = 640;
     let summary = Cases::new(&format!("count={count} ping_pong")).summary(on);
@@ -52,7 +52,7 @@ fn the_plugin_does_not_allocate_for_each_message(on: On) {
     assert!(warming > 64 && steady <= 32 + rounds / 20, "{output}");
 }
 
-on_beds!(two_ranks_pin_at_most_4_mib: adapter soft_roce);
+on_beds!(two_ranks_pin_at_most_4_mib: adapter; full soft_roce);
 fn two_ranks_pin_at_most_4_mib(on: On) {
     let cases = Cases::new("count=640 ping_pong stream bursts largest=8192 sizes alltoall");
     for rank in cases.set("use_eager_rdma=1").summary(on).ranks {

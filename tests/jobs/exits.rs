@@ -21,7 +21,7 @@ fn end_with(line: &str, on: On) {
     }
 }
 
-on_beds!(finalize_delivers_accepted_sends: adapter soft_roce; full two_guests soft_iwarp);
+on_beds!(finalize_delivers_accepted_sends: adapter; full soft_roce two_guests soft_iwarp);
 fn finalize_delivers_accepted_sends(on: On) {
     end_with("count=2000 send_then_finalize", on);
 }

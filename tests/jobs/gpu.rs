@@ -4,7 +4,7 @@ use crate::network::assert_stopped_saying;
 use crate::outages::within;
 use crate::stage::{Cases, DEBIAN_13_MPI, On, assert_unused, assert_used, library, on_beds};
 
-on_beds!(gpu_buffers_are_copied_through_the_host: two_node_adapter soft_roce);
+on_beds!(gpu_buffers_are_copied_through_the_host: two_node_adapter; full soft_roce);
 fn gpu_buffers_are_copied_through_the_host(on: On) {
     let mock = library(&DEBIAN_13_MPI, "mock_accelerator.c");
     let cases = Cases::under(&DEBIAN_13_MPI, "largest=65536 gpu_messages gpu_puts_and_gets");

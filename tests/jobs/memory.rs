@@ -104,7 +104,7 @@ fn threads_map_unmap_and_remap_under_more_seeds() {
     (1..5).for_each(|round| disturb_memory_in_every_setting(On::SoftRoce, 3 * round));
 }
 
-on_beds!(a_reused_buffer_is_registered_once: adapter soft_roce);
+on_beds!(a_reused_buffer_is_registered_once: adapter; full soft_roce);
 fn a_reused_buffer_is_registered_once(on: On) {
     let line = "counters largest=262144 count=20 reused_buffers reused_static_and_stack_buffers";
     let report = Cases::new(line).pass(on);

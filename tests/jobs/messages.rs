@@ -32,7 +32,7 @@ fn two_ranks_exchange_every_kind_of_message(on: On) {
     every_case_passes_at(2, on);
 }
 
-on_beds!(four_ranks_exchange_every_kind_of_message: adapter soft_roce two_guests; full soft_iwarp);
+on_beds!(four_ranks_exchange_every_kind_of_message: adapter two_guests; full soft_roce soft_iwarp);
 fn four_ranks_exchange_every_kind_of_message(on: On) {
     every_case_passes_at(4, on);
 }
@@ -45,7 +45,7 @@ fn sixteen_ranks_exchange_every_kind_of_message(on: On) {
     assert_used(&summary, "ring_arrivals packs gets");
 }
 
-on_beds!(sizes_up_to_16_mib_arrive_intact: adapter soft_roce; full two_guests soft_iwarp);
+on_beds!(sizes_up_to_16_mib_arrive_intact: adapter; full soft_roce two_guests soft_iwarp);
 fn sizes_up_to_16_mib_arrive_intact(on: On) {
     let summary = Cases::new(&format!("largest={} sizes", 16 * MIB)).summary(on);
     for rank in &summary.ranks {
@@ -60,7 +60,7 @@ fn every_size_near_a_limit_arrives_intact(on: On) {
     }
 }
 
-on_beds!(a_flood_waits_for_a_sleeping_rank: adapter soft_roce soft_iwarp);
+on_beds!(a_flood_waits_for_a_sleeping_rank: adapter soft_iwarp; full soft_roce);
 fn a_flood_waits_for_a_sleeping_rank(on: On) {
     // Past 65,536, ob1's sequence numbers wrap and cannot put overtaken messages back in order.
     let count = if on.is_emulated() { 5_000 } else { 100_000 };
@@ -101,7 +101,7 @@ fn messages_beyond_2_and_4_gib_arrive_intact() {
     assert_eq!(summary.rank(1).ports[0].rdma_bytes, two_gib - 1 + two_gib + largest);
 }
 
-on_beds!(netpipe_finds_no_wrong_byte: adapter soft_roce);
+on_beds!(netpipe_finds_no_wrong_byte: adapter; full soft_roce);
 fn netpipe_finds_no_wrong_byte(on: On) {
     let job = Job::new(&HOST_MPI, "NPopenmpi").args("-i -n 5 -u 1048576 -o /dev/null".split(' '));
     let output = on.run(&job.summary()).checked().unwrap();

@@ -52,7 +52,7 @@ fn device_atomics_give_exact_totals(on: On) {
     assert_unused(&summary, "software_atomics atomics_served");
 }
 
-on_beds!(software_atomics_give_exact_totals: adapter two_node_adapter soft_roce soft_iwarp; full two_guests);
+on_beds!(software_atomics_give_exact_totals: adapter two_node_adapter soft_iwarp; full soft_roce two_guests);
 fn software_atomics_give_exact_totals(on: On) {
     let cases = Cases::new(&format!("{} {ATOMICS}", scale(on))).ranks(ranks(on));
     let summary = cases.summary(on);
@@ -60,7 +60,7 @@ fn software_atomics_give_exact_totals(on: On) {
     assert_unused(&summary, "device_atomics");
 }
 
-on_beds!(locks_and_data_cross_the_device_between_hosts: two_node_adapter two_guests);
+on_beds!(locks_and_data_cross_the_device_between_hosts: two_node_adapter; full two_guests);
 fn locks_and_data_cross_the_device_between_hosts(on: On) {
     let count = 10;
     // This case has no atomic of its own: the ones counted are those of its locks.
@@ -80,7 +80,7 @@ fn operations_finish_while_the_target_computes(on: On) {
     assert!(summary.rank(0).counter("atomics_served") >= 20, "{summary:?}");
 }
 
-on_beds!(a_rank_outside_mpi_accepts_connections: adapter soft_roce soft_iwarp);
+on_beds!(a_rank_outside_mpi_accepts_connections: adapter soft_roce; full soft_iwarp);
 fn a_rank_outside_mpi_accepts_connections(on: On) {
     for method in methods(on) {
         Cases::new("connect_to_a_sleeper").set(method).pass(on);
