@@ -256,6 +256,11 @@ fn a_parameter_file_gets_the_verdict_that_a_job_gives_it() {
     for mpi in every_series() {
         let job = with_no_flag(Cases::under(mpi, "count=1 ping_pong").job);
         let _turn = take_turn();
+        // 6.0's mpirun drops a carriage return as it hands a setting on.
+        let (crlf_status, crlf_words) = match mpi.version().starts_with("6.") {
+            true => ("ok", "ob1 would win"),
+            false => ("problem", "Unix line ends"),
+        };
         for (text, status, topic, words) in [
             (
                 "btl = self,vader,verbs\nexport A=1\n",
@@ -266,7 +271,7 @@ fn a_parameter_file_gets_the_verdict_that_a_job_gives_it() {
             ("pml = ob1\nmtl = absent\n", "ok", "PML", "ob1 would win"),
             ("btl = self,verbs,openibb\n", "problem", "BTL", "openibb"),
             ("btl = self,verbs,^tcp\n", "problem", "BTL", "a ^ may only start"),
-            ("btl = self,verbs\r\npml = ob1\r\n", "problem", "PML", "Unix line ends"),
+            ("btl = self,verbs\r\npml = ob1\r\n", crlf_status, "PML", crlf_words),
             ("btl = \"self,verbs\"\n", "problem", "BTL", "quotes"),
         ] {
             let home = On::Adapter.bed().fresh_directory().unwrap();
