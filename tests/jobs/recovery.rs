@@ -63,7 +63,8 @@ fn outlive(
     settings: &str,
     disturb: impl FnOnce(&Held),
 ) -> (Summary, Vec<String>) {
-    let cases = within(80, Cases::new(WORK).set(settings));
+    // Twenty flaps take about 90 s.
+    let cases = within(180, Cases::new(WORK).set(settings));
     let _turn = take_turn();
     let job = Held::start(&cases, network.bed);
     disturb(&job);
