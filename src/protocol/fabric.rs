@@ -7,7 +7,8 @@
 use std::ops::Range;
 
 pub use super::wire::{Atomic, PRIVATE_DATA_BYTES, PrivateData, Remote, modex::MAX_RAILS};
-use super::{DeviceError, DeviceResult, Fault, Port, Status, wire::Bytes};
+use super::wire::{Bytes, modex::Method};
+use super::{DeviceError, DeviceResult, Fault, Port, Status};
 
 /// A set of RDMA ports, with the means to connect them to other processes' ports.
 pub trait Fabric: Sized {
@@ -76,6 +77,9 @@ pub trait Fabric: Sized {
         attributes: &QpAttributes,
         ready: &PrivateData,
     ) -> DeviceResult;
+
+    /// How its handshake goes, which need not be as its port says.
+    fn method_of(&self, connection: &Self::Connection) -> Method;
 
     /// Sends the last step of the handshake again, where the method can lose one.
     fn resend(&mut self, connection: &mut Self::Connection);

@@ -337,6 +337,14 @@ impl Fabric for Verbs {
         }
     }
 
+    fn method_of(&self, connection: &Connection) -> Method {
+        match connection.handshake {
+            Handshake::NotBegun => self.rails[connection.rail].port.method,
+            Handshake::Rdmacm(_) => Method::Rdmacm,
+            Handshake::Udcm { .. } => Method::Udcm,
+        }
+    }
+
     fn resend(&mut self, connection: &mut Connection) {
         if let Handshake::Udcm { peer, last_step } = connection.handshake {
             // A failure is one more loss.

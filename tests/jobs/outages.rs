@@ -119,6 +119,8 @@ fn never_connect(limit_seconds: u64, settings: &str) {
 #[ignore = "slow in guests"]
 fn a_path_that_never_worked_is_said_to_be_so() {
     never_connect(40, "connect_timeout=1");
+    // By then rdma_cm has failed, and the request goes by datagram.
+    never_connect(40, "connect_timeout=10");
 }
 
 #[test]

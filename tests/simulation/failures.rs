@@ -5,7 +5,7 @@ use std::time::Duration;
 use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::{Failure, Fault, Status};
 
-use crate::harness::{Break, Kind, Setup, Step, Weather, World, name_of};
+use crate::harness::{Break, Cut, Kind, RailSetup, Setup, Step, Weather, World, name_of};
 
 fn small(kind: Kind, ranks: usize) -> Setup {
     Setup::new(kind, ranks).queues("S,128,8:P,4096,4").probing()
@@ -158,6 +158,22 @@ fn a_peer_that_never_answers_is_reported_as_never_connected() {
     let Failure { fault, ever_connected, had_work, .. } = &world.ranks[0].failures[0];
     assert_eq!((fault, ever_connected, had_work), (&Fault::Unanswered, &false, &true));
     assert_eq!(world.now_ns() / 1_000_000_000, 60);
+    world.finish();
+}
+
+/// Only rdma_cm ends a request by itself, so a silent datagram is no sign of a stopped peer.
+#[test]
+fn a_peer_that_never_answers_is_reported_in_time_when_only_its_other_port_has_rdma_cm() {
+    // The deadline falls within an attempt. Between two, the next port's would get its chance.
+    let mut setup = small(Kind::Roce, 2).config(|it| it.connect_timeout = Duration::from_secs(59));
+    let rails = [Kind::Roce, Kind::InfiniBand].map(RailSetup::new);
+    setup.ranks.iter_mut().for_each(|rank| rank.rails = rails.into());
+    let mut world = World::new(&setup);
+    world.cut_off(1);
+    world.break_rail(0, 0, Break::Cut(Cut::PortDown, Duration::from_secs(100)));
+    world.plan(0, [Step::send(1, 8)]);
+    world.run_for(Duration::from_secs(60));
+    assert_eq!(world.ranks[0].failures.len(), 1);
     world.finish();
 }
 

@@ -341,22 +341,25 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     fn may_be_stopped(&self, wish: Wish, needs: &Needs) -> bool {
         // A request with an old token is dropped in silence too.
         let routes = needs.routes.as_ref().filter(|it| needs.incarnation == Some(it.token as u32));
-        let Some(port) = routes.map(|it| it.all[0].port) else { return false };
-        let Backoff { want, silence, last_fault: fault, is_extended, .. } =
+        let Backoff { want, silence, last_fault: fault, is_extended, route, .. } =
             &self.backoffs.all[&wish];
+        let Some(Routes { all, .. }) = routes else { return false };
+        let (port, connection) =
+            (all[route.unwrap_or(0) % all.len()].port, self.connection_for(wish));
         // The peer's first frame may be waiting for CQEs that its own dead peers hold until they time out.
-        let has_replied = self.connection_for(wish).is_some_and(|it| it.qp.is_none());
+        let has_replied = connection.is_some_and(|it| it.qp.is_none());
         if has_replied && port.link.active_side_sends_first() && !is_extended && !want.is_recovery {
             return true;
         }
-        let waited = *silence + self.connection_for(wish).map_or(Duration::ZERO, |it| it.waited);
+        let waited = *silence + connection.map_or(Duration::ZERO, |it| it.waited);
         let has_long_waited = waited >= self.timeout() / 2;
         if self.data.lock().endpoint(wish.0).open_qp().is_some() {
             return has_long_waited || fault.is_silence();
         }
         // On InfiniBand and RoCE, rdma_cm ends a request that nobody receives or listens for, and
         // the peer's kernel asks for more time for one that its process has yet to read.
-        let is_timed = port.method == Method::Rdmacm && !port.link.has_no_retry_limit();
+        let method = connection.map_or(port.method, |it| self.fabric.method_of(&it.handle));
+        let is_timed = method == Method::Rdmacm && !port.link.has_no_retry_limit();
         let has_timed_out = fault.is_silence() && *fault != Fault::Unanswered;
         is_timed
             && !want.is_recovery

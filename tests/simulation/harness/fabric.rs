@@ -10,7 +10,7 @@ use mca_btl_verbs::protocol::fabric::{
     Receives,
 };
 use mca_btl_verbs::protocol::fault::DeviceError;
-use mca_btl_verbs::protocol::wire::modex::Port;
+use mca_btl_verbs::protocol::wire::modex::{Method, Port};
 
 use super::Kind;
 use super::connect::{Message, ReplyTo};
@@ -254,6 +254,10 @@ impl Fabric for Simulated {
             }
         }
         Ok(())
+    }
+
+    fn method_of(&self, queue_pair: &Rc<QueuePair>) -> Method {
+        self.host.rail(queue_pair.rail).setup.port(self.host.rank, queue_pair.rail).method
     }
 
     fn resend(&mut self, queue_pair: &mut Rc<QueuePair>) {
