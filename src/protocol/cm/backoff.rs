@@ -94,6 +94,10 @@ impl Backoff {
             || fault.is_lasting()
             || matches!(fault, PeerFull | PeerEvicting);
         self.rejections = if may_pass { 0 } else { self.rejections + 1 };
+        // A peer that has answered is no longer stopped, so its old silence extends no deadline.
+        if matches!(fault, PeerFull | PeerEvicting) {
+            self.silence = Duration::ZERO;
+        }
         let was_last_hope = self.is_extended && fault.may_be_an_outage() && !is_connected;
         let is_hopeless = self.hopeless.count_ones() as usize >= routes
             || self.rejections == MAX_REJECTIONS
@@ -366,5 +370,21 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
             && !has_timed_out
             && has_long_waited
             && waited < MAX_RDMACM_WAIT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_answer_ends_a_peers_silence() {
+        for (fault, seconds) in [(Fault::Unanswered, 40), (Fault::PeerFull, 0)] {
+            let mut backoff =
+                Backoff::new(Want { role: Role::FIRST, predecessors: 0, is_recovery: false });
+            backoff.silence = Duration::from_secs(40);
+            assert!(backoff.fail(fault, 2, false).is_some());
+            assert_eq!(backoff.silence.as_secs(), seconds);
+        }
     }
 }
