@@ -52,6 +52,12 @@ fn random_jobs_deliver_everything_or_report_a_failure() {
     assert_all_pass(0..2000, 1);
 }
 
+/// A post fails at the receiver, whose device still acknowledges a closing rank's last frame.
+#[test]
+fn a_frame_that_lands_after_a_break_is_sent_again_by_a_closing_rank() {
+    scenario::run(414_849);
+}
+
 #[test]
 #[ignore = "takes minutes: `make soak`"]
 fn soak() {

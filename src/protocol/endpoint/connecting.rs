@@ -177,6 +177,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             self.stream.is_interrupted() || self.qps.live().any(|qp| qp.has_uncounted());
         match role {
             _ if !btl.is_closing || self.is_busy(btl) => None,
+            // Placed is not counted: the peer's device goes on for a moment after the peer has given it up.
+            Role::Messages { .. } if self.has_inherited_frames(role) => None,
             _ if !has_frames => Some(CmKind::Closing),
             // The peer may lack frames that its device had, so it must not take this process for gone.
             Role::Messages { .. } => None,

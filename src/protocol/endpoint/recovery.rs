@@ -98,6 +98,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         roles.find(|role| matches!(role, Role::Messages { .. }) && self.wanted.contains(role))
     }
 
+    pub(super) fn has_inherited_frames(&self, role: Role) -> bool {
+        self.predecessor(role).is_some_and(|it| it.has_frames)
+    }
+
     /// Whether all that a successor could bring is the count of frames that are known to be placed.
     pub(super) fn lacks_only_count(&self, role: Role) -> bool {
         self.predecessor(role).is_some_and(|it| it.is_placed)
