@@ -99,6 +99,7 @@ unsafe fn put_in_full(mut callback: Callback, bytes: usize, at: At) -> c_int {
     }
 }
 
+/// A program's get through osc/rdma's staging buffer names that buffer in `data`.
 pub unsafe extern "C" fn get(
     _: *mut Module,
     endpoint: *mut RawEndpoint,
@@ -106,16 +107,41 @@ pub unsafe extern "C" fn get(
     remote_address: u64,
     handle: *mut RawHandle,
     remote_handle: *mut RawHandle,
-    mut bytes: usize,
+    bytes: usize,
     _flags: c_int,
     _order: c_int,
     function: CompletionFn,
     context: *mut c_void,
     data: *mut c_void,
 ) -> c_int {
-    let mut callback = Callback { function, endpoint, local, handle, context, data, extras: None };
+    let callback =
+        move || Callback { function, endpoint, local, handle, context, data, extras: None };
     // SAFETY: the arguments are Open MPI's, which keeps the origin registered until the callback.
     guard(|| unsafe {
+        let (state, to, own) = (State::get(), sys::endpoint(endpoint), Handle::from_raw(handle));
+        let is_staged = own.is_some_and(|it| it.purpose == Purpose::Window) && !data.is_null();
+        let (address, keys) = origin(local, own);
+        if is_staged && address == local.cast() && !state.is_fault_tolerant {
+            let (action, remote_keys) = (Action::Get { bytes }, Public::read(remote_handle).keys);
+            let memory = Some(Memory::new(address, bytes, keys));
+            let operation = RmaOperation { action, memory, remote_address, remote_keys };
+            if state.transport.try_rma(to, &operation, callback) {
+                return sys::OPAL_SUCCESS;
+            }
+        }
+        get_in_full(callback(), bytes, (remote_address, remote_handle))
+    })
+}
+
+/// # Safety
+///
+/// The arguments are those of [`get`].
+#[inline(never)]
+unsafe fn get_in_full(mut callback: Callback, mut bytes: usize, at: At) -> c_int {
+    let Callback { endpoint, local, handle, data, .. } = callback;
+    let (remote_address, remote_handle) = at;
+    // SAFETY: by the caller's promise.
+    unsafe {
         let (to, handle) = (sys::endpoint(endpoint), Handle::from_raw(handle));
         match handle.map(|handle| handle.purpose) {
             Some(Purpose::Receive) => {
@@ -125,7 +151,6 @@ pub unsafe extern "C" fn get(
                 let Some(room_bytes) = room else { return sys::OPAL_ERR_NOT_SUPPORTED };
                 bytes = room_bytes;
             }
-            // A program's get through the staging buffer names that buffer in `data`.
             Some(Purpose::Window) if data.is_null() => note_read(to.id, remote_address),
             _ => {}
         }
@@ -134,7 +159,7 @@ pub unsafe extern "C" fn get(
             callback.extras().host_copy = Some((origin.0, bytes));
         }
         start(to, Action::Get { bytes }, Some(origin), (remote_address, remote.keys), callback)
-    })
+    }
 }
 
 /// osc/rdma asks for any operation, and in 4.1 at any address, though a device ends the connection

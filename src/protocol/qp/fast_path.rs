@@ -1,20 +1,20 @@
-//! All that a small message needs, behind a lock of its own, so that threads which send to
+//! All that the common message needs, behind a lock of its own, so that threads which send to
 //! different peers share none.
 //!
 //! The endpoint's first queue pair grants a budget of sends for which every resource is set aside
 //! and none must be signaled. It takes the budget back before it does anything else, and only then
-//! enters the sends in its accounts.
+//! enters the sends in its accounts. A budget is for inline sends, or for long ones in send buffers.
 
 use super::*;
 
-/// The longest message that a budget covers. A byte's range spares every check of an index.
+/// The longest inline message that a budget covers. A byte's range spares every check of an index.
 pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
 /// The room that the fast path needs in a chunk, with nothing checked but each part's length.
 const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
 /// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
 const BUDGETS_PER_RAIL: usize = 32;
 
-/// Inline sends that need no thought.
+/// Sends that need no thought.
 #[derive(Default)]
 struct Budget {
     sends: u32,
@@ -23,7 +23,7 @@ struct Budget {
     max_burst: u64,
     sequence: u16,
     ring: Option<RingWriter>,
-    /// The log's.
+    /// The log's. A budget of send buffers has none, and so no room for an inline frame.
     chunk: Chunk,
     /// Why the last send failed.
     error: Option<DeviceError>,
@@ -39,12 +39,16 @@ pub struct FastPath<F: Fabric> {
     burst_epoch: u64,
     /// The frame that a burst's messages join. There is no budget meanwhile.
     pub(in crate::protocol) held: Option<Coalesced>,
+    /// One for each send of a budget of send buffers, which takes messages of up to this length.
+    buffers: Vec<Sent<F::Buffer>>,
+    max_buffered_bytes: usize,
 }
 
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
-        let (budget, burst, burst_epoch) = Default::default();
-        Self { budget, queue_pair: None, burst, burst_epoch, held: None }
+        let (budget, burst, burst_epoch, buffers, max_buffered_bytes) = Default::default();
+        let (queue_pair, held) = (None, None);
+        Self { budget, queue_pair, burst, burst_epoch, held, buffers, max_buffered_bytes }
     }
 }
 
@@ -101,6 +105,30 @@ impl<F: Fabric> FastPath<F> {
         true
     }
 
+    /// The same for a message that is too long to be coalesced.
+    #[inline(always)]
+    pub fn post_buffered(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+        let (budget, bytes) = (&mut self.budget, bytes_in(parts));
+        if bytes > self.max_buffered_bytes || budget.sends == 0 || budget.error.is_some() {
+            return false;
+        }
+        let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
+        let index = self.buffers.len() - budget.sends as usize;
+        let header = Header { sequence: budget.sequence, tag, credits: Credits::NONE };
+        (budget.sends, budget.sequence) = (budget.sends - 1, budget.sequence.wrapping_add(1));
+        let Sent { buffer, frame } = &mut self.buffers[index];
+        *frame = Some((header, bytes));
+        let (operation, range) = seal(&mut *buffer.memory, parts, header, budget.ring.as_mut());
+        let data = Data::Buffer(&*buffer.memory, range);
+        if let Err(error) =
+            queue_pair.post(WorkRequest { id: *id, signaled: false, operation, data })
+        {
+            cold_path();
+            (budget.error, budget.max_burst) = (Some(error), 0);
+        }
+        true
+    }
+
     /// Whether the device has refused a post, which the queue pair has yet to hear.
     pub fn has_failed(&self) -> bool {
         self.budget.max_burst == 0
@@ -112,7 +140,8 @@ pub(super) struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
 
 impl<F: Fabric> Drop for Served<F> {
     fn drop(&mut self) {
-        self.0.lock().queue_pair = None;
+        let mut it = self.0.lock();
+        (it.queue_pair, it.buffers) = Default::default();
     }
 }
 
@@ -123,27 +152,63 @@ impl<F: Fabric> Qp<F> {
         self.served = Some(Served(fast_path));
     }
 
-    /// Lets the fast path send messages of up to `max_bytes` until one must be signaled, or be
-    /// followed by a read of the count.
+    /// How many frames of up to `bytes` may go until one must be signaled, or be followed by a read
+    /// of the count.
+    #[inline(always)]
+    fn room_in_budget(&self, rail: &Rail<F>, ring: Option<RingWriter>, bytes: usize) -> usize {
+        let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(bytes);
+        let credits = ring.map_or(self.credits.available, records);
+        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
+        let frames = usize::from(self.log.frames_until_read(self.outgoing.sequence));
+        let requests = self.queue.room_unsignaled(ring.is_none());
+        requests.min(credits).min(cqes).min(frames.saturating_sub(1))
+    }
+
+    fn note_budget(&mut self, rail: &mut Rail<F>, sends: u32) {
+        self.outgoing.granted = sends as usize;
+        // One more is for the no-op that may have to follow them.
+        rail.take_cqes(self.outgoing.granted + 1);
+        self.list(rail);
+    }
+
+    /// Lets the fast path send inline messages of up to `max_bytes`.
     pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
         let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
         let room_bytes = self.terms.inline_bytes.checked_sub(self.framing_bytes(true));
         let (Some(served), Some(room_bytes)) = (&self.served, room_bytes) else { return };
-        let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(MAX_BUDGET_BYTES);
-        let credits = ring.map_or(self.credits.available, records);
-        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
-        let frames = usize::from(self.log.frames_until_read(sequence)).saturating_sub(1);
-        self.outgoing.granted =
-            self.queue.room_unsignaled(ring.is_none()).min(credits).min(cqes).min(frames);
-        if let sends @ 1.. = self.outgoing.granted as u32 {
+        if let sends @ 1.. = self.room_in_budget(rail, ring, MAX_BUDGET_BYTES) as u32 {
             let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
             self.log.reserve(rail, sequence, FRAME_BYTES);
             let chunk = mem::take(&mut self.log.chunk);
             served.0.lock().budget =
                 Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
-            // One more is for the no-op that may have to follow them.
-            rail.take_cqes(self.outgoing.granted + 1);
-            self.list(rail);
+            self.note_budget(rail, sends);
+        }
+    }
+
+    /// Lets it send long messages of up to `bytes`, if the last one was followed by a read of the
+    /// count or the last such budget was spent. So few peers have one, and few go unused.
+    pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize) {
+        let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
+        let is_busy = self.outgoing.has_spent_buffers || self.log.was_read_at(sequence);
+        let Some(Served(it)) = self.served.as_ref().filter(|_| is_busy) else { return };
+        let ring = ring.filter(|ring| ring.has_room(bytes).is_some());
+        let is_signaled = is_uncopied(self.terms.link, bytes + self.framing_bytes(true));
+        if is_signaled || self.log.is_full(sequence, rail.free_log_bytes()) {
+            return;
+        }
+        let (class, held_bytes) = (rail.class_for(bytes), self.queue.held_bytes);
+        let most = self.room_in_budget(rail, ring, bytes);
+        let most_bytes = self.log.bytes_until_read().min(MAX_HELD_BYTES.saturating_sub(held_bytes));
+        let spare = rail.free_list(class).spare(held_bytes, most_bytes);
+        if let sends @ 1.. = most.min(spare) as u32 {
+            let mut it = it.lock();
+            let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
+            it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
+            it.max_buffered_bytes = bytes;
+            it.budget = Budget { sends, max_burst: u64::MAX, sequence, ring, ..Budget::default() };
+            drop(it);
+            self.note_budget(rail, sends);
         }
     }
 
@@ -156,20 +221,32 @@ impl<F: Fabric> Qp<F> {
     #[inline(never)]
     fn enter_budget(&mut self, rail: &mut Rail<F>) {
         let Served(it) = self.served.as_ref().expect("a budget has its fast path");
-        let Budget { sends: left, sequence, ring, chunk, error, .. } =
-            mem::take(&mut it.lock().budget);
+        let mut it = it.lock();
+        let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
+        let is_inline = mem::take(&mut it.max_buffered_bytes) == 0;
+        self.outgoing.has_spent_buffers = !is_inline && left == 0;
+        if is_inline {
+            self.log.chunk = chunk;
+        } else {
+            it.buffers.drain(sends..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
+            for sent in it.buffers.drain(..) {
+                self.log.note_buffer(&sent.buffer);
+                self.queue.add_buffer(sent);
+            }
+        }
+        drop(it);
         let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
         rail.give_cqes(left as usize + usize::from(!starts_batch));
-        (self.outgoing.sequence, self.outgoing.ring, self.log.chunk) = (sequence, ring, chunk);
+        (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring.or(self.outgoing.ring));
         self.queue.add_requests(sends, ring.is_none());
         self.credits.available -= if ring.is_none() { sends } else { 0 };
         self.outgoing.messages += sends as u64;
         let (counters, sends) = (rail.counters(), sends as u64);
         counters.messages_sent += sends;
         counters.work_requests += sends;
-        counters.inline_requests += sends;
-        counters.header_bytes += sends * self.framing_bytes(true) as u64;
+        counters.inline_requests += if is_inline { sends } else { 0 };
+        counters.header_bytes += sends * self.framing_bytes(ring.is_some()) as u64;
         *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
         error.into_iter().for_each(|error| self.fail(rail, error));
     }

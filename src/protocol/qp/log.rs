@@ -11,7 +11,7 @@ use super::*;
 /// The count is read after this many frames, so that the read ends a batch of the default length.
 const FRAMES_PER_READ: u16 = 62;
 /// It is read sooner once the frames hold this much, so that few buffers are in use.
-const BYTES_PER_READ: usize = 144 << 10;
+const BYTES_PER_READ: usize = 256 << 10;
 /// The most send buffers that wait only for the count.
 const MAX_KEPT_BYTES: usize = 512 << 10;
 /// With a budget on top, this is under half the range of sequence numbers.
@@ -124,7 +124,7 @@ impl<B: Buffer> Log<B> {
     }
 
     pub fn note_buffer(&mut self, buffer: &SendBuffer<B>) {
-        self.unread_bytes += buffer.memory.capacity();
+        self.unread_bytes += buffer.bytes();
     }
 
     /// Takes a buffer whose request has completed.
@@ -138,7 +138,7 @@ impl<B: Buffer> Log<B> {
             self.long.push_back((header, Payload::Copied(copy_of(&sent.buffer, bytes))));
             return rail.give_buffer(sent.buffer);
         }
-        self.kept_bytes += sent.buffer.memory.capacity();
+        self.kept_bytes += sent.buffer.bytes();
         self.long.push_back((header, Payload::Kept(sent.buffer, bytes)));
     }
 
@@ -152,7 +152,7 @@ impl<B: Buffer> Log<B> {
             let Payload::Kept(buffer, bytes) = payload else { continue };
             let copy = Payload::Copied(copy_of(buffer, *bytes));
             let Payload::Kept(buffer, _) = mem::replace(payload, copy) else { unreachable!() };
-            self.kept_bytes -= buffer.memory.capacity();
+            self.kept_bytes -= buffer.bytes();
             rail.give_buffer(buffer);
         }
     }
@@ -182,7 +182,7 @@ impl<B: Buffer> Log<B> {
                 Payload::Copied(copy) => bytes -= copy.len(),
                 Payload::Kept(buffer, payload_bytes) => {
                     bytes -= payload_bytes;
-                    self.kept_bytes -= buffer.memory.capacity();
+                    self.kept_bytes -= buffer.bytes();
                     rail.give_buffer(buffer);
                 }
             }
@@ -229,9 +229,18 @@ impl<B: Buffer> Log<B> {
         if self.unread_bytes < BYTES_PER_READ { frames } else { 0 }
     }
 
+    /// How many more bytes of send buffers may go before it is due.
+    pub fn bytes_until_read(&self) -> usize {
+        BYTES_PER_READ.saturating_sub(self.unread_bytes + 1)
+    }
+
+    pub fn was_read_at(&self, next: u16) -> bool {
+        self.read_at == next
+    }
+
     /// Whether a sender that waits for the count may learn something by reading it now.
     pub fn is_worth_reading(&self, next: u16) -> bool {
-        self.is_worth_reading || self.read_at != next
+        self.is_worth_reading || !self.was_read_at(next)
     }
 
     /// The chunk ends here, so that the count can free it whole.

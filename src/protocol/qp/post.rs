@@ -34,6 +34,10 @@ pub enum Source<'a, F: Fabric> {
 
 type Request<'a, F> = (Operation, Source<'a, F>, Purpose);
 
+pub(super) fn is_uncopied(link: Link, bytes: usize) -> bool {
+    bytes >= UNCOPIED_BYTES && link.completes_locally()
+}
+
 impl<F: Fabric> Qp<F> {
     /// Posts a write, a read or an atomic.
     pub fn post_rma(&mut self, rail: &mut Rail<F>, request: Request<'_, F>) -> Posted {
@@ -106,6 +110,7 @@ impl<F: Fabric> Qp<F> {
     /// The rail has taken it off the list of those with unsignaled requests.
     pub fn unlist(&mut self, rail: &mut Rail<F>) {
         self.outgoing.is_listed = false;
+        self.take_back_budget(rail);
         self.log.give_buffers(rail, self.queue.buffers.len());
         self.post_no_op(rail);
     }
@@ -125,10 +130,10 @@ impl<F: Fabric> Qp<F> {
         let data = match &source {
             Source::Inline(bytes) => Data::Inline(bytes),
             Source::Chunk(range) => Data::Inline(&self.log.chunk.bytes()[range.clone()]),
-            Source::Buffer(Sent { buffer: SendBuffer { memory, class }, .. }, range) => {
-                is_short |= rail.free_list(*class).is_low();
-                is_long = range.len() >= UNCOPIED_BYTES && link.completes_locally();
-                Data::Buffer(&**memory, range.clone())
+            Source::Buffer(Sent { buffer, .. }, range) => {
+                is_short |= rail.free_list(buffer.class()).is_low();
+                is_long = is_uncopied(link, range.len());
+                Data::Buffer(&*buffer.memory, range.clone())
             }
             Source::Sink => Data::Buffer(&self.sink, 0..COUNT_BYTES),
             &Source::Memory(memory, ref range) => {

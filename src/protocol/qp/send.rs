@@ -35,6 +35,8 @@ pub(super) struct Outgoing {
     pub messages: u64,
     /// The sends of the budget that the fast path has.
     pub granted: usize,
+    /// Whether the last budget was of send buffers, and had none left.
+    pub has_spent_buffers: bool,
     pub pending: VecDeque<Pending>,
     has_said_disconnect: bool,
     /// With when it came to that.
@@ -170,7 +172,7 @@ impl<F: Fabric> Qp<F> {
 
 /// Frames a payload as a record of the ring, or with none as a SEND.
 #[inline(always)]
-fn seal(
+pub(super) fn seal(
     memory: &mut (impl Bytes + ?Sized),
     parts: Parts<'_>,
     header: Header,

@@ -91,7 +91,7 @@ impl<B: Buffer> SendQueue<B> {
     }
 
     pub fn add_buffer(&mut self, sent: Sent<B>) {
-        self.held_bytes += sent.buffer.memory.capacity();
+        self.held_bytes += sent.buffer.bytes();
         self.unsignaled.buffers += 1;
         self.buffers.push_back(sent);
     }
@@ -115,7 +115,7 @@ impl<B: Buffer> SendQueue<B> {
 
     pub fn take_buffer(&mut self) -> Sent<B> {
         let sent = self.buffers.pop_front().expect("a batch has its buffers");
-        self.held_bytes -= sent.buffer.memory.capacity();
+        self.held_bytes -= sent.buffer.bytes();
         sent
     }
 }

@@ -2,23 +2,44 @@
 
 use super::*;
 
-pub const CLASSES: usize = 3;
+pub const CLASSES: usize = 4;
 /// Growth is by doubling, up to this much at a time.
 const MAX_SLAB_BYTES: usize = 128 << 10;
+/// Below this, memory is too short for messages of up to 8 KiB to have a class of their own.
+const SHORT_POOL_BYTES: usize = 4 << 20;
 
 /// Each class's size of buffer, and its cap. With two buffers, one peer cannot hold them all.
 pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
-    [288, coalesced::MAX_MESSAGE_BYTES, usize::MAX].map(|message_bytes| {
+    let class = |message_bytes: usize, pool_bytes: usize| {
         let bytes = frame::buffer_bytes(message_bytes.min(config.max_message_bytes()));
-        (bytes, (config.send_pool_bytes / bytes).min(config.send_cqes).max(2))
-    })
+        (bytes, (pool_bytes / bytes).min(config.send_cqes).max(2))
+    };
+    let sizes = [288, coalesced::MAX_MESSAGE_BYTES, (8 << 10) + 96, usize::MAX];
+    let mut classes = sizes.map(|bytes| class(bytes, config.send_pool_bytes));
+    if config.send_pool_bytes < SHORT_POOL_BYTES {
+        // A class that repeats a size is never chosen.
+        classes[2] = class(sizes[1], 0);
+    }
+    classes
 }
 
 /// A buffer that is off its free list. Posting consumes it, and the completion puts it back.
 pub struct SendBuffer<B> {
     /// Boxed, so that it moves in a register.
     pub memory: Box<B>,
-    pub class: usize,
+    class: u32,
+    /// Its size, since the box is seldom in the CPU's cache.
+    bytes: u32,
+}
+
+impl<B> SendBuffer<B> {
+    pub fn class(&self) -> usize {
+        self.class as usize
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
 }
 
 #[derive_where(Default)]
@@ -42,8 +63,25 @@ impl<B> FreeList<B> {
         (self.free.len() + self.limit - self.allocated) * self.buffer_bytes
     }
 
+    fn low_bytes(&self) -> usize {
+        self.limit / 4 * self.buffer_bytes
+    }
+
     pub fn is_low(&self) -> bool {
-        self.available_bytes() <= self.limit / 4 * self.buffer_bytes
+        self.available_bytes() <= self.low_bytes()
+    }
+
+    /// How many buffers, of `most_bytes` together, a queue pair that has `held_bytes` can set aside. It
+    /// then holds no more than remains, and the list is not low.
+    pub fn spare(&self, held_bytes: usize, most_bytes: usize) -> usize {
+        let share_bytes = self.available_bytes().saturating_sub(held_bytes) / 2;
+        let ample_bytes = self.available_bytes().saturating_sub(self.low_bytes() + 1);
+        self.free.len().min(share_bytes.min(ample_bytes).min(most_bytes) / self.buffer_bytes)
+    }
+
+    pub(super) fn take(&mut self, class: usize) -> Option<SendBuffer<B>> {
+        let (class, bytes) = (class as u32, self.buffer_bytes as u32);
+        Some(SendBuffer { memory: self.free.pop()?, class, bytes })
     }
 
     /// Says whether the list may grow, and has not been asked to yet.

@@ -172,11 +172,11 @@ impl<F: Fabric> Rail<F> {
     }
 
     pub fn take_buffer(&mut self, class: usize) -> Option<SendBuffer<F::Buffer>> {
-        Some(SendBuffer { memory: self.free_lists[class].free.pop()?, class })
+        self.free_lists[class].take(class)
     }
 
     pub fn give_buffer(&mut self, buffer: SendBuffer<F::Buffer>) {
-        self.free_lists[buffer.class].free.push(buffer.memory);
+        self.free_lists[buffer.class()].free.push(buffer.memory);
     }
 
     /// Makes sure that more of a resource comes, and lists a queue pair that is new to waiting.

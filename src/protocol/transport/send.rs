@@ -24,7 +24,22 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
         }
         cold_path();
-        self.sendi_slowly(to, tag, parts[0], parts[1])
+        self.sendi_long(to, tag, parts[0], parts[1])
+    }
+
+    #[inline(never)]
+    fn sendi_long(&self, to: &EndpointHandle<F>, tag: u8, header: &[u8], data: &[u8]) -> bool {
+        if let Some(fast_path) = to.fast_path.get().filter(|_| !can_coalesce([header, data])) {
+            let mut fast_path = fast_path.lock();
+            if fast_path.post_buffered(tag, [header, data]) {
+                if fast_path.has_failed() {
+                    drop(fast_path);
+                    self.flush();
+                }
+                return true;
+            }
+        }
+        self.sendi_slowly(to, tag, header, data)
     }
 
     #[inline(never)]
