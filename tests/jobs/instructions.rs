@@ -1,4 +1,4 @@
-//! The release build's own instructions for a small operation stay within a budget.
+//! The release build's own instructions for a common operation stay within a budget.
 
 use std::path::Path;
 
@@ -17,6 +17,8 @@ fn budgets(case: Case) -> [u64; 2] {
         Case::Burst => [190, 190],
         Case::Idle => [108, 108],
         Case::Put => [250, 250],
+        Case::Get => [263, 263],
+        Case::Long => [1080, 1040],
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mca_btl_verbs::protocol::config::Config;
+use mca_btl_verbs::protocol::config::{Config, EagerRdma};
 use mca_btl_verbs::protocol::fault::{Fault, RailNews, Status};
 
 use crate::harness::{Break, Cut, Kind, Setup, Step, World, tag};
@@ -402,10 +402,28 @@ fn a_frame_is_kept_until_it_is_counted_and_needs_no_copy_meanwhile() {
     }
     let reads = |world: &World| world.ranks[0].host.work.get().buffer_reads;
     let (before, counts) = (reads(&world), world.counters(0).count_reads);
-    world.plan(0, Step::paced(1, 16_000, 900));
+    world.plan(0, Step::paced(1, 16_000, 1600));
     world.settle();
     assert_eq!((reads(&world) - before, world.counters(0).count_reads - counts), (100, 100));
     world.finish();
+}
+
+#[test]
+fn the_frames_of_a_budget_of_send_buffers_are_sent_again() {
+    for mode in [EagerRdma::Off, EagerRdma::On] {
+        let mut world = connected(&Setup::new(Kind::Roce, 2).probing().eager_rdma(mode));
+        for _ in 0..8 {
+            world.plan(0, Step::burst(1, 8192, 64));
+            world.assert_whole();
+        }
+        world.plan(0, Step::paced(1, 8192, 33));
+        world.settle();
+        world.break_rail(1, 0, Break::Cut(Cut::Inbound, OUTAGE));
+        world.plan(0, Step::paced(1, 8192, 5));
+        world.run();
+        assert_eq!(world.counters(0).replayed_frames, 5, "{mode:?}");
+        world.finish();
+    }
 }
 
 #[test]

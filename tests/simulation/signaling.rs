@@ -38,7 +38,8 @@ fn one_request_in_a_batch_is_signaled() {
 
 #[test]
 fn a_request_is_signaled_once_a_budget_of_bytes_has_passed() {
-    assert_eq!(signals(&setup(2), Step::paced(1, 16_384, 45)), (5, 0));
+    assert_eq!(signals(&setup(2), Step::paced(1, 16_384, 80)), (5, 0));
+    assert_eq!(signals(&setup(2), Step::paced(1, 8192, 160)), (5, 0));
 }
 
 #[test]
@@ -98,6 +99,25 @@ fn a_pool_that_cannot_grow_has_every_batch_ended_for_its_waiters() {
     world.plan(0, [Step::send(2, 9000)]);
     world.run();
     assert_eq!(world.counters(0).flushes, flushes + 1);
+    world.finish();
+}
+
+#[test]
+fn a_budget_gives_up_its_send_buffers_to_a_peer_that_waits() {
+    let mut world = World::new(&setup(3));
+    (1..3).for_each(|to| world.connect(0, to));
+    for _ in 0..8 {
+        world.plan(0, Step::burst(1, 8192, 64));
+        world.assert_whole();
+    }
+    world.ranks[0].host.refuses_memory.set(true);
+    let pinned_bytes = world.counters(0).pinned_bytes;
+    // The 32nd is followed by a read, and by a budget that nothing spends.
+    world.plan(0, Step::burst(1, 8192, 32));
+    world.plan(0, Step::burst(2, 8192, 200));
+    world.run();
+    assert_eq!(world.counters(2).messages_received, 201);
+    assert_eq!(world.counters(0).pinned_bytes, pinned_bytes);
     world.finish();
 }
 

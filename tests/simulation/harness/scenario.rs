@@ -43,6 +43,10 @@ pub fn run(seed: u64) {
             config.close_timeout = config.connect_timeout;
         });
     }
+    let has_long_runs = seed / 4 % 4 == 3;
+    if has_long_runs {
+        setup = setup.config(allow_budgets_of_buffers);
+    }
     let mut world = World::new(&setup);
     let ranks = setup.ranks.len();
     let largest = setup.ranks[0].config.max_message_bytes();
@@ -53,6 +57,9 @@ pub fn run(seed: u64) {
     world.victims.extend(stayers..targets);
     for rank in 0..ranks {
         for _ in 0..bursts {
+            if has_long_runs && random.percent(30) {
+                world.plan(rank, draw_long_run(random, targets, largest));
+            }
             world.plan(rank, draw_burst(random, targets, largest, leaves_early));
         }
         world.plan(rank, (rank >= stayers).then_some(Step::Close));
@@ -232,6 +239,28 @@ fn draw_queue(random: &mut Random, message_bytes: usize) -> QueueSpec {
         Sharing::PerPeer { window: random.within(1..=2 * depth), reserve: random.below(3) }
     };
     QueueSpec { message_bytes, depth, refill_batch: random.within(1..=depth), sharing }
+}
+
+/// Few drawn settings have all that these need.
+fn allow_budgets_of_buffers(config: &mut Config) {
+    let queues = config.queues.split_off(config.queues.len().saturating_sub(2));
+    let sizes = [9000, 16_496][2 - queues.len()..].iter();
+    config.queues =
+        sizes.zip(queues).map(|(&message_bytes, it)| QueueSpec { message_bytes, ..it }).collect();
+    config.send_cqes = config.send_cqes.max(256);
+    config.signal_batch = config.signal_batch.max(8);
+    config.send_pool_bytes = config.send_pool_bytes.max(256 << 10);
+}
+
+/// Messages that are too long to be coalesced, to one rank.
+fn draw_long_run(random: &mut Random, ranks: usize, largest: usize) -> Vec<Step> {
+    let (to, most_bytes) = (random.below(ranks), random.within(2200..=largest));
+    let (length, progress_percent) = (random.within(20..=80), random.pick(&[5, 50]));
+    let mut draw = || match random.percent(progress_percent) {
+        true => Step::Progress,
+        false => Step::send(to, most_bytes - usize::from(random.percent(10)) * random.below(100)),
+    };
+    (0..length).map(|_| draw()).collect()
 }
 
 /// A run of like steps, mostly to one rank.

@@ -1,4 +1,4 @@
-//! Counts the instructions of small operations under callgrind, for the benchmark and for a test.
+//! Counts the instructions of common operations under callgrind, for the benchmark and for a test.
 //!
 //! Unlike times, the counts hardly depend on the machine or its load.
 
@@ -31,12 +31,15 @@ pub enum Case {
     Lone,
     Burst,
     Idle,
-    /// Needs two daemons, or the put goes through shared memory.
+    /// These two need two daemons, or they go through shared memory.
     Put,
+    Get,
+    Long,
 }
 
 impl Case {
-    pub const ALL: [Self; 4] = [Self::Lone, Self::Burst, Self::Idle, Self::Put];
+    pub const ALL: [Self; 6] =
+        [Self::Lone, Self::Burst, Self::Idle, Self::Put, Self::Get, Self::Long];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -44,6 +47,8 @@ impl Case {
             Self::Burst => "burst",
             Self::Idle => "idle",
             Self::Put => "put",
+            Self::Get => "get",
+            Self::Long => "long",
         }
     }
 }

@@ -1,5 +1,5 @@
 /*
- * Small operations between two ranks on one host, for callgrind to count.
+ * Operations between two ranks on one host, for callgrind to count.
  *
  *     instructions FILE CASE OPERATIONS [CASE OPERATIONS]...
  *
@@ -9,7 +9,9 @@
  *
  *     lone     a message of 8 bytes, which the ranks take turns to send
  *     burst    the same, 64 at a time
+ *     long     the same as lone, of 8 KiB
  *     put      a put of 8 bytes and a flush, at the origin only
+ *     get      the same with a get
  *     idle     a probe that finds nothing, and so one call of progress, at rank 0 only
  */
 #include <fcntl.h>
@@ -26,9 +28,12 @@
 #include <valgrind/callgrind.h>
 
 enum { BURST_MESSAGES = 64, WARM_UP_MESSAGES = 4096, TARGET_POLLS = 32, TAG = 1, UNUSED_TAG = 2 };
+enum { LONG_WORDS = 1024, WARM_UP_LONG_MESSAGES = 512 };
 
 static int rank, peer;
 static MPI_Win window;
+/* The origin's buffer, and the target's window. */
+static int64_t word;
 /* How often each rank has come to `meet`. Null while a connection may still need both in MPI. */
 static atomic_uint *arrivals;
 
@@ -55,16 +60,16 @@ static void progress(void)
     MPI_Iprobe(peer, UNUSED_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
-static void lone(int step)
+static void message(int step, int count)
 {
-    int64_t word = step;
+    static int64_t words[LONG_WORDS];
     MPI_Request request;
     bool sends = step % 2 == rank;
     CALLGRIND_TOGGLE_COLLECT;
     if (sends) {
-        MPI_Send(&word, 1, MPI_INT64_T, peer, TAG, MPI_COMM_WORLD);
+        MPI_Send(words, count, MPI_INT64_T, peer, TAG, MPI_COMM_WORLD);
     } else {
-        MPI_Irecv(&word, 1, MPI_INT64_T, peer, TAG, MPI_COMM_WORLD, &request);
+        MPI_Irecv(words, count, MPI_INT64_T, peer, TAG, MPI_COMM_WORLD, &request);
     }
     CALLGRIND_TOGGLE_COLLECT;
     meet();
@@ -73,6 +78,16 @@ static void lone(int step)
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         CALLGRIND_TOGGLE_COLLECT;
     }
+}
+
+static void lone(int step)
+{
+    message(step, 1);
+}
+
+static void lone_and_long(int step)
+{
+    message(step, LONG_WORDS);
 }
 
 static void burst(int step)
@@ -102,15 +117,8 @@ static void burst(int step)
     }
 }
 
-static void put(int step)
+static void flush(void)
 {
-    static int64_t word;
-    if (rank == 0) {
-        word = step;
-        CALLGRIND_TOGGLE_COLLECT;
-        MPI_Put(&word, 1, MPI_INT64_T, peer, 0, 1, MPI_INT64_T, window);
-        CALLGRIND_TOGGLE_COLLECT;
-    }
     meet();
     /* The software adapter acknowledges when it is polled, which not every progress need do. */
     for (int i = 0; rank == 1 && i < TARGET_POLLS; i++) {
@@ -122,6 +130,29 @@ static void put(int step)
         MPI_Win_flush(peer, window);
         CALLGRIND_TOGGLE_COLLECT;
     }
+}
+
+static void put(int step)
+{
+    if (rank == 0) {
+        word = step;
+        CALLGRIND_TOGGLE_COLLECT;
+        MPI_Put(&word, 1, MPI_INT64_T, peer, 0, 1, MPI_INT64_T, window);
+        CALLGRIND_TOGGLE_COLLECT;
+    }
+    flush();
+}
+
+static void get(int step)
+{
+    word = rank == 1 ? step : -1;
+    meet();
+    if (rank == 0) {
+        CALLGRIND_TOGGLE_COLLECT;
+        MPI_Get(&word, 1, MPI_INT64_T, peer, 0, 1, MPI_INT64_T, window);
+        CALLGRIND_TOGGLE_COLLECT;
+    }
+    flush();
 }
 
 static void idle(int step)
@@ -153,17 +184,17 @@ static void count(const char *name, void (*step)(int), int steps)
 }
 
 /* The window is created, not allocated: within a host Open MPI would otherwise share its memory. */
-static void count_puts(int puts)
+static void count_in_window(const char *name, void (*step)(int), int steps)
 {
-    static int64_t exposed;
-    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    word = -1;
+    MPI_Win_create(&word, sizeof word, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
     MPI_Barrier(MPI_COMM_WORLD);
-    count("put", put, puts);
+    count(name, step, steps);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
-    if (rank == 1 && exposed != puts - 1) {
-        fail("the last value did not arrive", "put");
+    if (word != steps - 1) {
+        fail("the last value did not arrive", name);
     }
 }
 
@@ -191,6 +222,7 @@ int main(int argc, char **argv)
 
     /* Rings and pools come into being only once there is traffic. */
     repeat(burst, WARM_UP_MESSAGES / BURST_MESSAGES);
+    repeat(lone_and_long, WARM_UP_LONG_MESSAGES);
     repeat(lone, WARM_UP_MESSAGES);
     MPI_Barrier(MPI_COMM_WORLD);
     arrivals = map_arrivals(argv[1]);
@@ -204,11 +236,15 @@ int main(int argc, char **argv)
         } else if (strcmp(name, "burst") == 0 && operations % BURST_MESSAGES == 0) {
             count(name, burst, operations / BURST_MESSAGES);
         } else if (strcmp(name, "put") == 0) {
-            count_puts(operations);
+            count_in_window(name, put, operations);
+        } else if (strcmp(name, "get") == 0) {
+            count_in_window(name, get, operations);
+        } else if (strcmp(name, "long") == 0) {
+            count(name, lone_and_long, operations);
         } else if (strcmp(name, "idle") == 0) {
             count(name, idle, operations);
         } else {
-            fail("not lone, put, idle, or burst of a multiple of 64", name);
+            fail("not lone, long, put, get, idle, or burst of a multiple of 64", name);
         }
     }
     CALLGRIND_STOP_INSTRUMENTATION;

@@ -1,4 +1,4 @@
-//! Each contender's instructions for small operations, on the software adapter.
+//! Each contender's instructions for common operations, on the software adapter.
 
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
@@ -25,8 +25,9 @@ impl Counts {
             }
             eprintln!("{} instructions  {}", site.name(), contender.name());
             let mut cases = Case::ALL.to_vec();
-            // UCX's flush makes a round trip of its own, so its count would be one of polling.
-            cases.retain(|&case| (contender, case) != (Ucx, Case::Put));
+            // UCX's flush and its long send wait for the peer, so their counts would be of polling.
+            let waits = |case: &Case| matches!(case, Case::Put | Case::Get | Case::Long);
+            cases.retain(|case| contender != Ucx || !waits(case));
             let launch = |program: &Path, arguments: &[String]| {
                 site.run(contender, Kind::Put, program, arguments)?.checked().map(drop)
             };
@@ -67,8 +68,9 @@ impl Display for Counts {
             f,
             "\nThe transport's own instructions, and in brackets all that are inside the MPI calls. \
              Lone and burst are for a message of 8 B at both ends, alone or as one of 64. Idle is a \
-             progress call that finds nothing. Put is a put of 8 B and a flush at the origin; UCX's \
-             flush cannot be counted without its polling.\n"
+             progress call that finds nothing. Put and get are of 8 B, with a flush, at the origin. \
+             Long is a lone message of 8 KiB. UCX's last three cannot be counted without its \
+             polling.\n"
         )
     }
 }

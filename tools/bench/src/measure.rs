@@ -222,8 +222,10 @@ impl Measure {
                 LatencyMt => "-t 1:1",
                 _ => "",
             };
-            // Transports set up eager RDMA after 16 messages, and that must not be timed.
-            let (least, most, warm_up) = (bytes.start(), bytes.end(), (iterations / 5).max(9));
+            // Transports set up eager RDMA after 16 messages each way, and their pools grow for about
+            // twice as long. Neither must be timed.
+            let warm_up = (iterations / 5).max(if self.window.is_some() { 18 } else { 40 });
+            let (least, most) = (bytes.start(), bytes.end());
             format!("-m {least}:{most} -i {iterations} -x {warm_up} {window} {particular}")
         } else {
             let tests = self.sizes().map(|size| format!(" {} {size} {iterations}", kind.name()));
