@@ -153,11 +153,11 @@ impl QueueSpec {
         if matches!(self.sharing, Sharing::Shared { .. }) { self.depth } else { 0 }
     }
 
-    /// The queue used when `receive_queues` is unset: about 2 MiB, growing with peers to 16 MiB.
-    /// One peer's credits leave a quarter of the first buffers to the others.
+    /// The queue used when `receive_queues` is unset: about 1.4 MiB, growing with peers to 16 MiB.
+    /// A peer's credits cover a burst of 64 behind an unfinished batch, and still bind before its WQEs.
     pub fn default_for(message_bytes: usize) -> Self {
-        let initial = ((2 << 20) / message_bytes).clamp(4, 256);
-        let sharing = Sharing::Shared { max_sends: initial * 3 / 4, initial };
-        Self { message_bytes, depth: initial * 8, refill_batch: 16, sharing }
+        let initial = ((1408 << 10) / message_bytes).clamp(4, 256);
+        let sharing = Sharing::Shared { max_sends: initial * 4 / 3, initial };
+        Self { message_bytes, depth: initial * 12, refill_batch: 16, sharing }
     }
 }

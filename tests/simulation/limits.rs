@@ -33,6 +33,12 @@ fn two_ranks_pin_no_more_than_four_mebibytes() {
     for kind in Kind::ALL {
         let mut world = World::new(&Setup::new(kind, 2));
         exchange(&mut world);
+        for bytes in [1024, 4096, 8192, 16_384] {
+            for _ in 0..20 {
+                (0..2).for_each(|rank| world.plan(rank, Step::burst(1 - rank, bytes, 64)));
+                world.settle();
+            }
+        }
         let peak_bytes = world.ranks[0].host.rail(0).device.counters().peak_registered_bytes;
         assert!(peak_bytes <= world.counters(0).pinned_bytes);
         assert!(world.counters(0).pinned_bytes <= 4 << 20, "{kind:?}: {peak_bytes}");

@@ -113,7 +113,8 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     pub fn grow_free_list(&mut self, rail: usize, class: usize, need: Need) -> Result<()> {
         self.data.lock().btl.rails[rail].check_not_lost()?;
         let shape = self.data.lock().btl.rails[rail].free_list(class).next_slab();
-        let (buffers, _) = self.allocate(rail, (shape, Local, need))?;
+        let buffers =
+            if shape.0 == 0 { Vec::new() } else { self.allocate(rail, (shape, Local, need))?.0 };
         self.data.lock().with_rail(rail, |rail| rail.free_list(class).add_slab(buffers));
         Ok(())
     }

@@ -17,13 +17,13 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.polled_cqs = self.cqs.len();
     }
 
-    /// Polls each completion queue once.
+    /// Polls each completion queue once. The busiest is last, so that its completion goes up at once.
     #[inline(always)]
     pub fn poll_cqs(&mut self) {
-        self.poll_cq(0);
         if self.polled_cqs > 1 {
             self.poll_further_cqs();
         }
+        self.poll_cq(0);
     }
 
     #[inline(never)]

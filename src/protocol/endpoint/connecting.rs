@@ -173,6 +173,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// How a process that is closing rejects a request in `role`, if it does.
     pub fn rejection_while_closing(&mut self, btl: &mut Btl<F, C>, role: Role) -> Option<CmKind> {
+        self.qps.take_back_budgets(&mut btl.rails);
         let has_frames =
             self.stream.is_interrupted() || self.qps.live().any(|qp| qp.has_uncounted());
         match role {

@@ -5,7 +5,7 @@ use super::*;
 pub const CLASSES: usize = 4;
 /// Growth is by doubling, up to this much at a time.
 const MAX_SLAB_BYTES: usize = 128 << 10;
-/// Below this, memory is too short for messages of up to 8 KiB to have a class of their own.
+/// Up to this, memory is too short for messages of up to 8 KiB to have a class of their own.
 const SHORT_POOL_BYTES: usize = 4 << 20;
 
 /// Each class's size of buffer, and its cap. With two buffers, one peer cannot hold them all.
@@ -16,9 +16,9 @@ pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
     };
     let sizes = [288, coalesced::MAX_MESSAGE_BYTES, (8 << 10) + 96, usize::MAX];
     let mut classes = sizes.map(|bytes| class(bytes, config.send_pool_bytes));
-    if config.send_pool_bytes < SHORT_POOL_BYTES {
+    if config.send_pool_bytes <= SHORT_POOL_BYTES || classes[2].0 == classes[3].0 {
         // A class that repeats a size is never chosen.
-        classes[2] = class(sizes[1], 0);
+        classes[2] = (classes[1].0, 0);
     }
     classes
 }

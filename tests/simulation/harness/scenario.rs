@@ -255,12 +255,16 @@ fn allow_budgets_of_buffers(config: &mut Config) {
 /// Messages that are too long to be coalesced, to one rank.
 fn draw_long_run(random: &mut Random, ranks: usize, largest: usize) -> Vec<Step> {
     let (to, most_bytes) = (random.below(ranks), random.within(2200..=largest));
-    let (length, progress_percent) = (random.within(20..=80), random.pick(&[5, 50]));
-    let mut draw = || match random.percent(progress_percent) {
-        true => Step::Progress,
-        false => Step::send(to, most_bytes - usize::from(random.percent(10)) * random.below(100)),
-    };
-    (0..length).map(|_| draw()).collect()
+    let (length, pause_percent) = (random.within(20..=80), random.pick(&[20, 100]));
+    // A message that waits in the backlog earns no budget.
+    let pause = |micros| [Step::Compute(Duration::from_micros(micros)), Step::Progress];
+    let mut steps = [&[Step::send(to, most_bytes)][..], &pause(20_000), &pause(20_000)].concat();
+    for _ in 0..length {
+        steps
+            .push(Step::send(to, most_bytes - usize::from(random.percent(10)) * random.below(100)));
+        steps.extend(random.percent(pause_percent).then(|| pause(500)).into_iter().flatten());
+    }
+    steps
 }
 
 /// A run of like steps, mostly to one rank.
