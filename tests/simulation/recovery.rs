@@ -79,6 +79,30 @@ fn a_short_job_may_be_broken_at_every_event() {
     }
 }
 
+/// The breaks fall before, within and after the budgets of send buffers that the run earns.
+#[test]
+fn a_run_of_long_messages_may_be_broken_anywhere() {
+    let breaks = every_break().filter(|it| it.0 != Kind::InfiniBand).zip(0..);
+    for ((kind, rails, rank, how), seed) in breaks {
+        let mode = [EagerRdma::Off, EagerRdma::On][seed as usize / 2 % 2];
+        let mut world = World::new(&Setup::new(kind, 2).rails(rails).probing().eager_rdma(mode));
+        for _ in 0..6 {
+            world.plan(0, Step::burst(1, 3000, 64));
+            world.assert_whole();
+        }
+        world.plan(0, Step::paced(1, 3000, 100));
+        let mut events = 0..seed;
+        world.run_until(|world| {
+            world.ledger.arrived((0, 1)) > 6 * 64 + 28 && events.next().is_none()
+        });
+        world.break_rail(rank, 0, how);
+        world.run();
+        assert_no_failure(&world);
+        assert_eq!(world.ledger.arrived((0, 1)), 6 * 64 + 100);
+        world.finish();
+    }
+}
+
 /// A failing device can acknowledge a first message before its connection has opened at that end.
 #[test]
 fn a_device_that_is_lost_while_its_peer_connects_and_leaves_loses_no_message_in_silence() {

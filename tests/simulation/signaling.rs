@@ -61,6 +61,21 @@ fn the_send_that_takes_the_last_credit_is_signaled() {
 }
 
 #[test]
+fn a_send_that_lacks_a_credit_takes_a_waiting_completion_and_is_not_queued() {
+    let mut world = World::new(&setup(2).queues("S,4096,64,32,5"));
+    world.connect(0, 1);
+    world.assert_whole();
+    let queued = world.counters(0).queued_messages;
+    for _ in 0..4 {
+        (0..5).for_each(|_| world.act(0, Step::send(1, 8)));
+        world.act(0, Step::Compute(Duration::from_millis(2)));
+        world.run_for(Duration::from_millis(1));
+    }
+    assert_eq!(world.counters(0).queued_messages, queued);
+    world.finish();
+}
+
+#[test]
 fn a_lone_transfer_is_signaled() {
     assert_eq!(signals(&setup(2), vec![Step::Put { to: 1, bytes: 8 }]), (1, 0));
 }

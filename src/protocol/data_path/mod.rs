@@ -8,7 +8,7 @@ mod events;
 mod loans;
 
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::{mem, sync::Arc, sync::OnceLock, time::Duration};
+use std::{hint::cold_path, mem, sync::Arc, sync::OnceLock, time::Duration};
 
 use derive_where::derive_where;
 use rustc_hash::FxHashMap;
@@ -58,6 +58,23 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     #[cold]
     pub fn fail_qp(&mut self, id: QpId, fault: Fault) {
         self.with_endpoint(id, |endpoint, btl| endpoint.fail_qp(btl, id, fault));
+    }
+
+    /// The first message that would have to wait is tried again after a poll, since what it lacks has
+    /// often come back already.
+    #[inline(always)]
+    pub fn try_send(&mut self, to: EndpointId, tag: u8, parts: Parts<'_>, burst: u64) -> bool {
+        for may_poll in [true, false] {
+            if self.with_endpoint(to, |endpoint, btl| endpoint.try_send(btl, tag, parts, burst)) {
+                return true;
+            }
+            cold_path();
+            if !may_poll || !self.endpoints.get(to).is_open_with_no_backlog() {
+                break;
+            }
+            self.poll_cqs();
+        }
+        false
     }
 
     /// Starts a put or a get if it can take the short path, and says whether it could.

@@ -87,6 +87,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.stream.backlog_bytes >= CONGESTED_BYTES
     }
 
+    pub fn is_open_with_no_backlog(&mut self) -> bool {
+        !self.stream.has_unposted() && self.qps.open(Role::FIRST).is_ok()
+    }
+
     /// Posts or holds a message, unless it would have to wait. It is this one of its `burst`.
     pub fn try_send(&mut self, btl: &mut Btl<F, C>, tag: u8, parts: Parts<'_>, burst: u64) -> bool {
         let earlier = self.stream.hold;

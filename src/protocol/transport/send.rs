@@ -54,7 +54,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         }
         let mut data = self.data.lock();
         let is_taken = bytes_in(parts) <= self.plan.config.max_message_bytes()
-            && data.with_endpoint(to.id, |endpoint, btl| endpoint.try_send(btl, tag, parts, burst));
+            && data.try_send(to.id, tag, parts, burst);
         if !data.btl.coalescer.holders.is_empty() {
             self.has_more.store(true, Relaxed);
         }
