@@ -153,11 +153,11 @@ impl QueueSpec {
         if matches!(self.sharing, Sharing::Shared { .. }) { self.depth } else { 0 }
     }
 
-    /// The queue used when `receive_queues` is unset: about 1.6 MiB, growing with peers to 14 MiB.
+    /// The queue used when `receive_queues` is unset: about 1.5 MiB, growing with peers to 15 MiB.
     /// A peer's credits are fewer than the first buffers, and cover a burst of 64 behind an open batch.
     pub fn default_for(message_bytes: usize) -> Self {
-        let initial = ((1640 << 10) / message_bytes).clamp(4, 256);
+        let initial = ((1568 << 10) / message_bytes).clamp(4, 256);
         let sharing = Sharing::Shared { max_sends: initial - 1, initial };
-        Self { message_bytes, depth: initial * 9, refill_batch: 16, sharing }
+        Self { message_bytes, depth: initial * 10, refill_batch: 16, sharing }
     }
 }

@@ -18,7 +18,7 @@ fn budgets(case: Case) -> [u64; 2] {
         Case::Idle => [108, 108],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
-        Case::Long => [1080, 1040],
+        Case::Long => [1080, 1270],
     }
 }
 

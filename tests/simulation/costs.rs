@@ -203,7 +203,7 @@ fn a_frame_that_the_helper_had_to_send_pauses_coalescing_however_slow_posts_are(
 #[test]
 fn a_flush_returns_every_srq_credit() {
     let mut world = warm(Setup::new(Kind::Roce, 2).eager_rdma(EagerRdma::Off));
-    let has_all = |world: &World| world.transport(0).describe()[1].contains(" 100 send credits");
+    let has_all = |world: &World| world.transport(0).describe()[1].contains(" 96 send credits");
     world.plan(0, Step::paced(1, SMALL_BYTES, 1000));
     world.run();
     assert!(world.counters(0).sends > 1000 && !has_all(&world));

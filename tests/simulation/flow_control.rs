@@ -249,6 +249,6 @@ fn a_shared_queue_keeps_few_buffers_posted_until_it_runs_low() {
     world.plan(1, [Step::Compute(Duration::from_millis(5))]);
     world.plan(0, Step::burst(1, 8000, 200));
     world.settle();
-    assert!((85..=101).contains(&posted(&world)));
+    assert!((81..=97).contains(&posted(&world)));
     world.finish();
 }
