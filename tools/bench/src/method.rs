@@ -86,7 +86,7 @@ impl Report<'_> {
         writeln!(
             f,
             "- A cache line's crossing between the ranks' CPUs was timed before and after each run. \
-             The first decile was {:.0} ns. A run with either probe beyond a factor of {TOLERANCE} from \
+             The median was {:.0} ns. A run with either probe beyond a factor of {TOLERANCE} from \
              that is disturbed: it is left out, and repeated up to {MAX_REPEATS} times. Of {} runs, \
              {} were disturbed and {} were repeats.",
             probe.reference_ns(),

@@ -41,9 +41,9 @@ impl Probe {
         probe
     }
 
-    /// The best state that is common enough to wait for: the first decile, not a lucky minimum.
+    /// The median, so that the state in which most runs fall is the one that is reported.
     pub fn reference_ns(&self) -> f64 {
-        self.readings_ns[self.readings_ns.len() / 10]
+        self.readings_ns[self.readings_ns.len() / 2]
     }
 
     pub fn is_steady(&self, reading_ns: f64) -> bool {
@@ -128,8 +128,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rare_fast_reading_does_not_become_the_reference() {
-        let readings_ns = [&[10.0][..], &[55.0; 9], &[250.0; 10]].concat();
+    fn the_commonest_state_is_the_reference() {
+        let readings_ns = [&[10.0; 4][..], &[55.0; 12], &[250.0; 4]].concat();
         let probe = Probe { cpus: [0, 1], readings_ns };
         assert_eq!([10.0, 60.0, 250.0].map(|ns| probe.is_steady(ns)), [false, true, false]);
     }
