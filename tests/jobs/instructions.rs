@@ -18,6 +18,7 @@ fn budgets(case: Case) -> [u64; 2] {
         Case::Idle => [108, 108],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
+        // Through a ring, the count is 1,000 or 1,230, as its credits happen to end budgets.
         Case::Long => [1080, 1270],
     }
 }
