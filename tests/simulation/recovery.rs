@@ -434,18 +434,22 @@ fn a_frame_is_kept_until_it_is_counted_and_needs_no_copy_meanwhile() {
 
 #[test]
 fn the_frames_of_a_budget_of_send_buffers_are_sent_again() {
-    for mode in [EagerRdma::Off, EagerRdma::On] {
-        let mut world = connected(&Setup::new(Kind::Roce, 2).probing().eager_rdma(mode));
+    let modes = [EagerRdma::Off, EagerRdma::On];
+    // Each run passes one read of the count.
+    for (mode, (bytes, run)) in modes.into_iter().flat_map(|it| [(it, (8192, 33)), (it, (600, 63))])
+    {
+        let setup = Setup::new(Kind::Roce, 2).probing().eager_rdma(mode);
+        let mut world = connected(&setup.config(|config| config.coalescing = false));
         for _ in 0..8 {
-            world.plan(0, Step::burst(1, 8192, 64));
+            world.plan(0, Step::burst(1, bytes, 100));
             world.assert_whole();
         }
-        world.plan(0, Step::paced(1, 8192, 33));
+        world.plan(0, Step::paced(1, bytes, run));
         world.settle();
         world.break_rail(1, 0, Break::Cut(Cut::Inbound, OUTAGE));
-        world.plan(0, Step::paced(1, 8192, 5));
+        world.plan(0, Step::paced(1, bytes, 5));
         world.run();
-        assert_eq!(world.counters(0).replayed_frames, 5, "{mode:?}");
+        assert_eq!(world.counters(0).replayed_frames, 5, "{mode:?}, {bytes}");
         world.finish();
     }
 }

@@ -60,7 +60,7 @@ fn a_forced_ring_delivers_intact_messages_when_writes_land_out_of_order() {
 /// The ring holds about twenty of the first messages. It takes more as its frames are handed back.
 #[test]
 fn a_full_ring_falls_back_to_sends_in_order() {
-    for (seed, (keep_percent, least_writes)) in (0..8).zip([(0, 150), (50, 25)].repeat(4)) {
+    let ring_writes = |keep_percent, seed| {
         let habits = Habits { keep_percent, ..Habits::default() };
         let mut world = World::new(&small_rings(Kind::InfiniBand).habits(habits).seed(seed));
         world.plan(0, Step::burst(1, 8, 20));
@@ -69,9 +69,13 @@ fn a_full_ring_falls_back_to_sends_in_order() {
         world.plan(0, mixed_sizes(1, 2000));
         world.run();
         let sent = world.counters(0);
-        assert!(sent.ring_fallbacks > 1000 && sent.ring_writes > least_writes, "{sent:?}");
+        assert!(sent.ring_fallbacks > 1000, "{sent:?}");
         world.finish();
-    }
+        sent.ring_writes
+    };
+    assert!((0..4).all(|seed| ring_writes(0, seed) > 150));
+    // A receiver that keeps frames may by chance never be without one.
+    assert!((0..4).map(|seed| ring_writes(50, seed)).sum::<u64>() > 4 * 30);
 }
 
 #[test]

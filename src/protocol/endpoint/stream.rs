@@ -108,10 +108,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             return true;
         }
         let is_posted = post(&mut self.qps, btl, (tag, 1, parts)).is_ok();
-        if is_posted && bytes_in(parts) <= MAX_BUDGET_BYTES {
-            self.grant_budget(btl);
-        } else if is_posted && !can_coalesce(parts) {
-            self.grant_buffers(btl, bytes_in(parts));
+        if is_posted {
+            self.grant_budget(btl, bytes_in(parts));
         }
         is_posted
     }
@@ -123,19 +121,16 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         btl.coalescer.threshold(&btl.config, btl.messages_sent())
     }
 
+    /// For more messages like the last, which had `bytes`.
     #[inline(never)]
-    fn grant_budget(&mut self, btl: &mut Btl<F, C>) {
+    fn grant_budget(&mut self, btl: &mut Btl<F, C>, bytes: usize) {
         let (max_burst, max_bytes) = (self.threshold(btl), btl.config.queues[0].message_bytes);
-        if let Ok(first) = self.qps.open(Role::FIRST) {
-            first.grant_budget(btl.rail(first.id()), max_bytes, max_burst);
+        let Ok(first) = self.qps.open(Role::FIRST) else { return };
+        if bytes <= max_bytes {
+            first.grant_buffers(btl.rail(first.id()), bytes, max_burst);
         }
-    }
-
-    #[inline(never)]
-    fn grant_buffers(&mut self, btl: &mut Btl<F, C>, bytes: usize) {
-        let fits = bytes <= btl.config.queues[0].message_bytes;
-        if fits && let Ok(first) = self.qps.open(Role::FIRST) {
-            first.grant_buffers(btl.rail(first.id()), bytes);
+        if bytes <= MAX_BUDGET_BYTES {
+            first.grant_budget(btl.rail(first.id()), max_bytes, max_burst);
         }
     }
 

@@ -62,6 +62,10 @@ impl RingWriter {
         self.shape.has_checksum
     }
 
+    pub fn max_payload_bytes(&self) -> usize {
+        self.shape.max_stride_bytes - PAYLOAD_OFFSET - HEADER_BYTES
+    }
+
     /// Whether there is room for a payload now, if it is small enough for this ring at all.
     pub fn has_room(&self, payload_bytes: usize) -> Option<bool> {
         let stride_bytes = record::stride_bytes(payload_bytes);

@@ -3,7 +3,7 @@
 //!
 //! The endpoint's first queue pair grants a budget of sends for which every resource is set aside
 //! and none must be signaled. It takes the budget back before it does anything else, and only then
-//! enters the sends in its accounts. A budget is for inline sends, or for long ones in send buffers.
+//! enters the sends in its accounts. A budget is for inline sends, or for longer ones in send buffers.
 
 use super::*;
 
@@ -39,16 +39,16 @@ pub struct FastPath<F: Fabric> {
     burst_epoch: u64,
     /// The frame that a burst's messages join. There is no budget meanwhile.
     pub(in crate::protocol) held: Option<Coalesced>,
-    /// One for each send of a budget of send buffers, which takes messages of up to this length.
+    /// One for each send of a budget of send buffers, and the lengths that it covers.
     buffers: Vec<Sent<F::Buffer>>,
-    max_buffered_bytes: usize,
+    buffered_bytes: Range<usize>,
 }
 
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
-        let (budget, burst, burst_epoch, buffers, max_buffered_bytes) = Default::default();
+        let (budget, burst, burst_epoch, buffers, buffered_bytes) = Default::default();
         let (queue_pair, held) = (None, None);
-        Self { budget, queue_pair, burst, burst_epoch, held, buffers, max_buffered_bytes }
+        Self { budget, queue_pair, burst, burst_epoch, held, buffers, buffered_bytes }
     }
 }
 
@@ -57,7 +57,7 @@ impl<F: Fabric> FastPath<F> {
         if self.burst_epoch == epoch { self.burst + 1 } else { 1 }
     }
 
-    /// Counts a message that no budget or frame has taken, and says which of its burst it is.
+    /// Counts a message that no inline budget or frame has taken, and says which of its burst it is.
     pub fn count(&mut self, epoch: u64) -> u64 {
         (self.burst, self.burst_epoch) = (self.next_in_burst(epoch), epoch);
         if self.held.is_some() { u64::MAX } else { self.burst }
@@ -105,11 +105,12 @@ impl<F: Fabric> FastPath<F> {
         true
     }
 
-    /// The same for a message that is too long to be coalesced.
+    /// The same for a message that does not go inline. It is this one of its `burst`.
     #[inline(always)]
-    pub fn post_buffered(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+    pub fn post_buffered(&mut self, burst: u64, tag: u8, parts: Parts<'_>) -> bool {
         let (budget, bytes) = (&mut self.budget, bytes_in(parts));
-        if bytes > self.max_buffered_bytes || budget.sends == 0 || budget.error.is_some() {
+        let is_covered = self.buffered_bytes.contains(&bytes) && burst.max(1) <= budget.max_burst;
+        if budget.sends == 0 || !is_covered {
             return false;
         }
         let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
@@ -186,15 +187,19 @@ impl<F: Fabric> Qp<F> {
         }
     }
 
-    /// Lets it send long messages of up to `bytes`, if the last one was followed by a read of the
+    /// Lets it send longer messages of up to `bytes`, if the last one was followed by a read of the
     /// count or the last such budget was spent. So few peers have one, and few go unused.
-    pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize) {
-        let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
+    pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize, max_burst: u64) {
+        let Outgoing { mut ring, sequence, granted: 0, .. } = self.outgoing else { return };
         let is_busy = self.outgoing.has_spent_buffers || self.log.was_read_at(sequence);
         let Some(Served(it)) = self.served.as_ref().filter(|_| is_busy) else { return };
-        let ring = ring.filter(|ring| ring.has_room(bytes).is_some());
+        // It covers no message that has a better way to go.
+        let mut min_bytes = (self.terms.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
+        if let Some(too_small) = ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
+            min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
+        }
         let is_signaled = is_uncopied(self.terms.link, bytes + self.framing_bytes(true));
-        if is_signaled || self.log.is_full(sequence, rail.free_log_bytes()) {
+        if bytes < min_bytes || is_signaled || self.log.is_full(sequence, rail.free_log_bytes()) {
             return;
         }
         let (class, held_bytes) = (rail.class_for(bytes), self.queue.held_bytes);
@@ -205,8 +210,8 @@ impl<F: Fabric> Qp<F> {
             let mut it = it.lock();
             let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
             it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
-            it.max_buffered_bytes = bytes;
-            it.budget = Budget { sends, max_burst: u64::MAX, sequence, ring, ..Budget::default() };
+            it.buffered_bytes = min_bytes..bytes + 1;
+            it.budget = Budget { sends, max_burst, sequence, ring, ..Budget::default() };
             drop(it);
             self.note_budget(rail, sends);
         }
@@ -224,7 +229,7 @@ impl<F: Fabric> Qp<F> {
         let mut it = it.lock();
         let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
-        let is_inline = mem::take(&mut it.max_buffered_bytes) == 0;
+        let is_inline = mem::take(&mut it.buffered_bytes).is_empty();
         self.outgoing.has_spent_buffers = !is_inline && left == 0;
         if is_inline {
             self.log.chunk = chunk;

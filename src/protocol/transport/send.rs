@@ -24,14 +24,21 @@ impl<F: Fabric, C: Client> Transport<F, C> {
             }
         }
         cold_path();
-        self.sendi_long(to, tag, parts[0], parts[1])
+        self.sendi_buffered(to, tag, parts[0], parts[1])
     }
 
     #[inline(never)]
-    fn sendi_long(&self, to: &EndpointHandle<F>, tag: u8, header: &[u8], data: &[u8]) -> bool {
-        if let Some(fast_path) = to.fast_path.get().filter(|_| !can_coalesce([header, data])) {
+    fn sendi_buffered(&self, to: &EndpointHandle<F>, tag: u8, header: &[u8], data: &[u8]) -> bool {
+        let (parts, mut burst) = ([header, data], 0);
+        if let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
-            if fast_path.post_buffered(tag, [header, data]) {
+            if can_coalesce(parts) {
+                if fast_path.held.as_mut().is_some_and(|frame| frame.push(tag, parts)) {
+                    return true;
+                }
+                burst = fast_path.count(self.epoch());
+            }
+            if fast_path.post_buffered(burst, tag, parts) {
                 if fast_path.has_failed() {
                     drop(fast_path);
                     self.flush();
@@ -39,19 +46,11 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 return true;
             }
         }
-        self.sendi_slowly(to, tag, header, data)
+        self.sendi_slowly(to, tag, parts, burst)
     }
 
     #[inline(never)]
-    fn sendi_slowly(&self, to: &EndpointHandle<F>, tag: u8, header: &[u8], data: &[u8]) -> bool {
-        let (parts, mut burst) = ([header, data], 0);
-        if let Some(fast_path) = to.fast_path.get().filter(|_| can_coalesce(parts)) {
-            let mut fast_path = fast_path.lock();
-            if fast_path.held.as_mut().is_some_and(|frame| frame.push(tag, parts)) {
-                return true;
-            }
-            burst = fast_path.count(self.epoch());
-        }
+    fn sendi_slowly(&self, to: &EndpointHandle<F>, tag: u8, parts: Parts<'_>, burst: u64) -> bool {
         let mut data = self.data.lock();
         let is_taken = bytes_in(parts) <= self.plan.config.max_message_bytes()
             && data.try_send(to.id, tag, parts, burst);

@@ -252,10 +252,10 @@ fn allow_budgets_of_buffers(config: &mut Config) {
     config.send_pool_bytes = config.send_pool_bytes.max(256 << 10);
 }
 
-/// Messages that are too long to be coalesced, to one rank.
+/// Messages of about one length that do not go inline, to one rank.
 fn draw_long_run(random: &mut Random, ranks: usize, largest: usize) -> Vec<Step> {
-    let (to, most_bytes) = (random.below(ranks), random.within(2200..=largest));
-    let (length, pause_percent) = (random.within(20..=80), random.pick(&[20, 100]));
+    let (to, most_bytes) = (random.below(ranks), 400 + random.scaled(largest - 400));
+    let (length, pause_percent) = (random.within(20..=150), random.pick(&[20, 100]));
     // A message that waits in the backlog earns no budget.
     let pause = |micros| [Step::Compute(Duration::from_micros(micros)), Step::Progress];
     let mut steps = [&[Step::send(to, most_bytes)][..], &pause(20_000), &pause(20_000)].concat();

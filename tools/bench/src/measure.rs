@@ -135,16 +135,20 @@ pub enum Pace {
 }
 
 /// The smallest and the largest size of a job, then its iterations at each pace, or 0 for no job.
-const JOBS: [(Kind, u64, u64, u32, u32); 18] = [
+/// Each size must be timed for much longer than the scheduler's slice.
+const JOBS: [(Kind, u64, u64, u32, u32); 21] = [
     (Rate, 8, 8, 8000, 400),
     (SendRate, 8, 8, 8000, 100),
     (Latency, 8, 8 * KIB, 10_000, 400),
-    (Latency, 16 * KIB, MIB, 300, 8),
+    (Latency, 16 * KIB, 128 * KIB, 1500, 100),
+    (Latency, 256 * KIB, MIB, 300, 16),
     (Bandwidth, 1, 8 * KIB, 600, 25),
-    (Bandwidth, 16 * KIB, MIB, 15, 4),
+    (Bandwidth, 16 * KIB, 128 * KIB, 120, 80),
+    (Bandwidth, 256 * KIB, MIB, 15, 10),
     // osu_bibw would round an emulated machine's few kB/s to nothing.
     (Bibw, 1, 8 * KIB, 400, 0),
-    (Bibw, 16 * KIB, MIB, 8, 2),
+    (Bibw, 16 * KIB, 128 * KIB, 80, 50),
+    (Bibw, 256 * KIB, MIB, 8, 8),
     (Allreduce, 8, KIB, 10_000, 250),
     (Alltoall, 8, KIB, 10_000, 250),
     (Put, 8, 8, 100_000, 2000),
@@ -223,8 +227,8 @@ impl Measure {
                 _ => "",
             };
             // Transports set up eager RDMA after 16 messages each way, and their pools grow for about
-            // twice as long. Neither must be timed.
-            let warm_up = (iterations / 5).max(if self.window.is_some() { 18 } else { 40 });
+            // twice as long. Neither must be timed, where a message is short enough for it to show.
+            let warm_up = (iterations / 5).max(if *bytes.start() > 16 * KIB { 4 } else { 40 });
             let (least, most) = (bytes.start(), bytes.end());
             format!("-m {least}:{most} -i {iterations} -x {warm_up} {window} {particular}")
         } else {
