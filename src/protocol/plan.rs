@@ -1,6 +1,6 @@
 //! Sizes of queues and pools: the settings, cut to what the devices and the memlock limit allow.
 
-use super::qp::{self, CONTROL_RESERVE, SERVICE_DEPTH, eager_rdma, update_reserve};
+use super::qp::{CONTROL_RESERVE, SERVICE_DEPTH, eager_rdma, update_reserve};
 use super::{Sharing::*, endpoint::MAX_SLOTS, rail, wire::frame, *};
 
 /// Room in completion queues for processes that join the job later.
@@ -191,7 +191,7 @@ pub fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
     let receives = (config.queues.iter())
         .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
     let sends = rail::classes(config).map(|(bytes, limit)| {
-        let per_qp = qp::depth_for(config.signal_batch).min(qp::MAX_HELD_BYTES.div_ceil(bytes) + 8);
+        let per_qp = rail::buffers_per_qp(config, bytes);
         limit.min(per_qp * peers * config.queues.len()) * bytes
     });
     // The slabs that it cannot do without, with the lines for counts and the handshake's.
@@ -238,7 +238,10 @@ fn resize(queue: &QueueSpec, max_depth: usize) -> QueueSpec {
     let depth = queue.depth.min(max_depth).max(1);
     let scale = |count: usize| (count * depth).div_ceil(queue.depth).min(depth);
     let sharing = match queue.sharing {
-        Shared { max_sends, initial } => Shared { max_sends, initial: initial.min(depth) },
+        Shared { max_sends, initial } if initial > depth => {
+            Shared { max_sends: max_sends.min(depth), initial: depth }
+        }
+        whole @ Shared { .. } => whole,
         PerPeer { window, reserve } => PerPeer { window: scale(window), reserve: scale(reserve) },
     };
     QueueSpec { depth, sharing, refill_batch: queue.refill_batch.min(depth.div_ceil(2)), ..*queue }

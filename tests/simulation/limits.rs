@@ -47,6 +47,22 @@ fn two_ranks_pin_no_more_than_four_mebibytes() {
 }
 
 #[test]
+fn a_sender_that_is_far_ahead_at_every_size_pins_no_more() {
+    for kind in Kind::ALL {
+        let mut world = World::new(&Setup::new(kind, 2));
+        exchange(&mut world);
+        for bytes in [200, 2000, 8192, 16_384].repeat(10) {
+            world.plan(1, [Step::Compute(Duration::from_millis(20))]);
+            world.plan(0, Step::paced(1, bytes, 400));
+            world.run();
+        }
+        let pinned_bytes = world.counters(0).pinned_bytes;
+        assert!(pinned_bytes <= 4 << 20, "{kind:?}: {pinned_bytes}");
+        world.finish();
+    }
+}
+
+#[test]
 fn eight_mebibytes_of_memlock_keep_the_fast_path_and_leave_room_for_transfers() {
     for kind in Kind::ALL {
         let mut world = World::new(&limited(kind, 4, 8 << 20));

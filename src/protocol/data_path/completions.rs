@@ -17,7 +17,8 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.polled_cqs = self.cqs.len();
     }
 
-    /// Polls each completion queue once. The busiest is last, so that its completion goes up at once.
+    /// Polls each completion queue once. The first is polled last, so that with one rail its completion
+    /// goes up at once.
     #[inline(always)]
     pub fn poll_cqs(&mut self) {
         if self.polled_cqs > 1 {

@@ -199,7 +199,8 @@ impl<F: Fabric> Qp<F> {
             min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
         }
         let is_signaled = is_uncopied(self.terms.link, bytes + self.framing_bytes(true));
-        if bytes < min_bytes || is_signaled || self.log.is_full(sequence, rail.free_log_bytes()) {
+        let is_useless = bytes < min_bytes || is_signaled || max_burst == 0;
+        if is_useless || self.log.is_full(sequence, rail.free_log_bytes()) {
             return;
         }
         let (class, held_bytes) = (rail.class_for(bytes), self.queue.held_bytes);

@@ -23,6 +23,15 @@ pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
     classes
 }
 
+/// How many buffers of a size a list grows for each queue pair that carries messages. Beyond that,
+/// logs copy their frames to give buffers back.
+pub fn buffers_per_qp(config: &Config, buffer_bytes: usize) -> usize {
+    // A burst of the second size is coalesced, so a little over one batch will do.
+    let is_second = buffer_bytes == frame::buffer_bytes(coalesced::MAX_MESSAGE_BYTES);
+    let buffers = config.signal_batch.max(64) * if is_second { 17 } else { 29 } / 16;
+    buffers.min(qp::MAX_HELD_BYTES / buffer_bytes + 2)
+}
+
 /// A buffer that is off its free list. Posting consumes it, and the completion puts it back.
 pub struct SendBuffer<B> {
     /// Boxed, so that it moves in a register.
@@ -49,13 +58,15 @@ pub struct FreeList<B> {
     pub(super) allocated: usize,
     limit: usize,
     planned_limit: usize,
-    /// Whether a slab has been asked for.
-    is_growing: bool,
+    per_qp: usize,
+    /// How many buffers it may have once the slab that has been asked for is there.
+    growing_to: Option<usize>,
 }
 
 impl<B> FreeList<B> {
-    pub fn new((buffer_bytes, limit): (usize, usize)) -> Self {
-        Self { buffer_bytes, limit, planned_limit: limit, ..Self::default() }
+    pub fn new(config: &Config, (buffer_bytes, limit): (usize, usize)) -> Self {
+        let per_qp = buffers_per_qp(config, buffer_bytes);
+        Self { buffer_bytes, limit, planned_limit: limit, per_qp, ..Self::default() }
     }
 
     /// What is free, counting the buffers that the list may still grow.
@@ -84,20 +95,21 @@ impl<B> FreeList<B> {
         Some(SendBuffer { memory: self.free.pop()?, class, bytes })
     }
 
-    /// Says whether the list may grow, and has not been asked to yet.
-    pub(super) fn start_growing(&mut self) -> bool {
-        self.allocated < self.limit && !mem::replace(&mut self.is_growing, true)
+    /// Says whether the list may grow for this many queue pairs, and has not been asked to yet.
+    pub(super) fn start_growing(&mut self, qps: usize) -> bool {
+        let most = self.limit.min(self.per_qp * qps);
+        self.allocated < most && self.growing_to.replace(most).is_none()
     }
 
     /// The count and size of the buffers in the next slab.
     pub fn next_slab(&self) -> (usize, usize) {
         let Self { buffer_bytes, allocated, limit, .. } = *self;
         let wanted = allocated.min(MAX_SLAB_BYTES / buffer_bytes).max(4096 / buffer_bytes).max(2);
-        (wanted.min(limit - allocated), buffer_bytes)
+        (wanted.min(self.growing_to.unwrap_or(limit) - allocated), buffer_bytes)
     }
 
     pub fn add_slab(&mut self, buffers: Vec<B>) {
-        (self.allocated, self.is_growing) = (self.allocated + buffers.len(), false);
+        (self.allocated, self.growing_to) = (self.allocated + buffers.len(), None);
         self.free.reserve(self.allocated - self.free.len());
         self.free.extend(buffers.into_iter().map(Box::new));
     }
@@ -105,6 +117,6 @@ impl<B> FreeList<B> {
     /// While it may not, the list makes do with the buffers that it has.
     pub fn let_grow(&mut self, may_grow: bool) {
         self.limit = if may_grow { self.planned_limit } else { self.allocated };
-        self.is_growing = false;
+        self.growing_to = None;
     }
 }

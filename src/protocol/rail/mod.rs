@@ -47,6 +47,8 @@ pub struct Rail<F: Fabric> {
     /// By index in `receive_queues`.
     srqs: [Option<Srq<F>>; MAX_QUEUES],
     by_number: FxHashMap<u32, QpId>,
+    /// How many of those carry messages.
+    message_qps: usize,
     /// The last one that was looked up.
     last: Option<(u32, QpId)>,
     free_lists: [FreeList<F::Buffer>; CLASSES],
@@ -63,8 +65,8 @@ pub struct Rail<F: Fabric> {
 
 impl<F: Fabric> Rail<F> {
     pub fn new(config: &Config) -> Self {
-        let (send_cqes, free_lists) = (config.send_cqes, classes(config).map(FreeList::new));
-        let max_log_bytes = config.replay_bytes;
+        let free_lists = classes(config).map(|class| FreeList::new(config, class));
+        let (send_cqes, max_log_bytes) = (config.send_cqes, config.replay_bytes);
         Self { free_cqes: send_cqes, send_cqes, free_lists, max_log_bytes, ..Self::default() }
     }
 
@@ -110,10 +112,12 @@ impl<F: Fabric> Rail<F> {
 
     pub fn add_qp(&mut self, number: u32, id: QpId) {
         self.by_number.insert(number, id);
+        self.message_qps += usize::from(!id.is_rma());
     }
 
     pub fn remove_qp(&mut self, number: u32, id: QpId) {
         (_, self.last) = (self.by_number.remove(&number), None);
+        self.message_qps -= usize::from(!id.is_rma());
         if self.unsignaled.len() > 2 * self.by_number.len() {
             self.unsignaled.retain(|&other| other != id);
         }
@@ -183,7 +187,7 @@ impl<F: Fabric> Rail<F> {
     pub fn wait_for(&mut self, resource: usize, waiter: Option<QpId>) {
         self.waiters[resource].extend(waiter);
         self.waiting += usize::from(waiter.is_some());
-        if resource != CQES && self.free_lists[resource].start_growing() {
+        if resource != CQES && self.free_lists[resource].start_growing(self.message_qps) {
             self.notify(Notice::Empty(resource));
         }
         self.notify(Notice::Short);

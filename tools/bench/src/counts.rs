@@ -1,5 +1,6 @@
 //! Each contender's instructions for common operations, on the software adapter.
 
+use std::cmp::min_by_key;
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
 
@@ -9,6 +10,8 @@ use bed::instructions::{self, Case, Count};
 use crate::contender::Contender::{self, *};
 use crate::measure::Kind;
 use crate::site::Site;
+
+const RUNS: usize = 3;
 
 /// `Display` gives the table.
 pub struct Counts(Vec<(Contender, Result<Vec<Count>>)>);
@@ -31,7 +34,8 @@ impl Counts {
             let launch = |program: &Path, arguments: &[String]| {
                 site.run(contender, Kind::Put, program, arguments)?.checked().map(drop)
             };
-            match instructions::count(site.mpi, &cases, &profiles.join(directory), launch) {
+            let count = || instructions::count(site.mpi, &cases, &profiles.join(directory), launch);
+            match least_of(count) {
                 Err(error) if !contender.is_peer() => {
                     return Err(error).context("cannot count the plug-in's instructions");
                 }
@@ -52,6 +56,12 @@ impl Counts {
     }
 }
 
+/// A rank that stalls under callgrind pauses its coalescing, so one run's count can be far too high.
+fn least_of(count: impl Fn() -> Result<Vec<Count>>) -> Result<Vec<Count>> {
+    let least = |(a, b): (Count, Count)| min_by_key(a, b, |it| it.transport);
+    (1..RUNS).try_fold(count()?, |best, _| Ok(best.into_iter().zip(count()?).map(least).collect()))
+}
+
 impl Display for Counts {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "| Contender | {} |", Case::ALL.map(Case::name).join(" | "))?;
@@ -66,7 +76,8 @@ impl Display for Counts {
         }
         writeln!(
             f,
-            "\nThe transport's own instructions, and in brackets all that are inside the MPI calls. \
+            "\nThe transport's own instructions, and in brackets all that are inside the MPI calls, \
+             from the best of {RUNS} runs. \
              Lone and burst are for a message of 8 B at both ends, alone or as one of 64. Idle is a \
              progress call that finds nothing. Put and get are of 8 B, with a flush, at the origin. \
              Long is a lone message of 8 KiB. UCX's last three cannot be counted without its \
