@@ -490,9 +490,11 @@ impl World {
     pub fn kill(&mut self, rank: usize) {
         self.victims.insert(rank);
         (0..self.ranks.len()).for_each(|to| self.ledger.excuse((rank, to)));
-        // A peer that has been evicted is not watched.
-        if self.evicts() {
-            (0..self.ranks.len()).for_each(|from| self.ledger.excuse((from, rank)));
+        // A peer that has been evicted is not watched, and one that has exited cannot report.
+        for from in 0..self.ranks.len() {
+            if self.evicts() || !self.ranks[from].is_running() {
+                self.ledger.excuse((from, rank));
+            }
         }
         let lost = self.ranks[rank].transfers as u64;
         self.ranks.iter_mut().for_each(|target| target.tally.unknown += lost);
