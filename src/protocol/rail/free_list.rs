@@ -10,12 +10,12 @@ const SHORT_POOL_BYTES: usize = 4 << 20;
 
 /// Each class's size of buffer, and its cap. With two buffers, one peer cannot hold them all.
 pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
-    let class = |message_bytes: usize, pool_bytes: usize| {
+    let class = |message_bytes: usize| {
         let bytes = frame::buffer_bytes(message_bytes.min(config.max_message_bytes()));
-        (bytes, (pool_bytes / bytes).min(config.send_cqes).max(2))
+        (bytes, (config.send_pool_bytes / bytes).min(config.send_cqes).max(2))
     };
     let sizes = [288, coalesced::MAX_MESSAGE_BYTES, (8 << 10) + 96, usize::MAX];
-    let mut classes = sizes.map(|bytes| class(bytes, config.send_pool_bytes));
+    let mut classes = sizes.map(class);
     if config.send_pool_bytes <= SHORT_POOL_BYTES || classes[2].0 == classes[3].0 {
         // A class that repeats a size is never chosen.
         classes[2] = (classes[1].0, 0);
