@@ -134,6 +134,25 @@ fn where_posts_are_slow_the_rest_of_a_burst_is_one_request() {
 }
 
 #[test]
+fn a_rare_interrupt_does_not_pause_coalescing() {
+    let mut world = warm_with_posts_of(30_000, Setup::new(Kind::Roce, 2));
+    world.plan(0, Step::paced(1, SMALL_BYTES, 200));
+    world.run();
+    let before = frames(&world);
+    for burst in 1..=500 {
+        (0..8).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        if burst % 20 == 0 {
+            world.act(0, Step::Compute(Duration::from_micros(400)));
+            world.run_for(Duration::from_micros(401));
+        }
+        world.act(0, Step::Progress);
+        world.run();
+    }
+    assert_eq!(frames(&world) - before, 2 * 500);
+    world.finish();
+}
+
+#[test]
 fn sends_with_progress_between_them_are_never_held() {
     let mut world = warm(Setup::new(Kind::Roce, 2));
     let held = world.counters(0).held_messages;

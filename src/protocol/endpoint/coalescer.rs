@@ -18,8 +18,8 @@ const MAKING_NS: u64 = 150;
 const INTERRUPTION_NS: u64 = 1_000_000;
 /// Starting the helper thread's timer costs the sender about this much.
 const WAKE_NS: u64 = 6000;
-/// A message that is held and leaves alone uses up this many of the posts that others have saved.
-const LONE_MESSAGE_POSTS: usize = 8;
+/// A delay as long as one post uses up this many of the posts that earlier frames have saved.
+const DELAY_POSTS: usize = 8;
 const MAX_SAVED_POSTS: usize = 128;
 /// A post this slow takes a system call, and longer than a frame takes to fill.
 const SLOW_POST_NS: u64 = 1000;
@@ -94,10 +94,13 @@ impl Coalescer {
         if self.is_in_tick && held_ns < INTERRUPTION_NS {
             return;
         }
-        let most_ns = self.post_ns.map(|ns| GRACE_NS + (MAKING_NS + ns) * messages as u64);
-        let cost = if is_alone { LONE_MESSAGE_POSTS + 1 } else { 1 };
-        let has_waited = self.is_in_tick || most_ns.is_some_and(|most_ns| held_ns > most_ns);
-        if has_waited || self.saved_posts + messages < cost {
+        // An interrupt delays a frame now and then, which is no reason to give up what the rest save.
+        let late_posts = self.post_ns.map_or(0, |post_ns| {
+            let most_ns = GRACE_NS + (MAKING_NS + post_ns) * messages as u64;
+            held_ns.saturating_sub(most_ns).div_ceil(post_ns.max(1)) as usize
+        });
+        let cost = 1 + DELAY_POSTS * (late_posts + usize::from(is_alone));
+        if self.is_in_tick || self.saved_posts + messages < cost {
             return self.pause(messages_sent);
         }
         self.saved_posts = (self.saved_posts + messages - cost).min(MAX_SAVED_POSTS);
