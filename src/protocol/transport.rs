@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{hint::cold_path, mem, sync::Arc, time::Duration};
 
 use super::{data_path::*, endpoint::*, helper::Helper, plan::Plan};
-use super::{qp::MAX_BUDGET_BYTES, wire::*, *};
+use super::{qp::FastPath, qp::MAX_BUDGET_BYTES, wire::*, *};
 use crate::lock::{Guard, Lock};
 
 type Locked<'a, F, C> = Guard<'a, DataPath<F, C>>;

@@ -68,8 +68,8 @@ impl RingWriter {
 
     /// Whether there is room for a payload now, if it is small enough for this ring at all.
     pub fn has_room(&self, payload_bytes: usize) -> Option<bool> {
-        let stride_bytes = record::stride_bytes(payload_bytes);
-        (stride_bytes <= self.shape.max_stride_bytes).then(|| stride_bytes <= self.free_bytes())
+        let is_small_enough = payload_bytes <= self.max_payload_bytes();
+        is_small_enough.then(|| record::stride_bytes(payload_bytes) <= self.free_bytes())
     }
 
     pub fn free_bytes(&self) -> usize {

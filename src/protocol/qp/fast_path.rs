@@ -1,18 +1,18 @@
 //! All that the common message needs, behind a lock of its own, so that threads which send to
 //! different peers share none.
 //!
-//! The endpoint's first queue pair grants a budget of sends for which every resource is set aside
-//! and none must be signaled. It takes the budget back before it does anything else, and only then
-//! enters the sends in its accounts. A budget is for inline sends, or for longer ones in send buffers.
+//! It spends a budget of sends for which every resource is set aside and none must be signaled. A
+//! budget is for inline sends, or for longer ones in send buffers.
 
+mod grant;
+
+pub(super) use self::grant::Served;
 use super::*;
 
 /// The longest inline message that a budget covers. A byte's range spares every check of an index.
 pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
 /// The room that the fast path needs in a chunk, with nothing checked but each part's length.
 const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
-/// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
-const BUDGETS_PER_RAIL: usize = 32;
 
 /// Sends that need no thought.
 #[derive(Default)]
@@ -133,127 +133,5 @@ impl<F: Fabric> FastPath<F> {
     /// Whether the device has refused a post, which the queue pair has yet to hear.
     pub fn has_failed(&self) -> bool {
         self.budget.max_burst == 0
-    }
-}
-
-/// The endpoint's fast path, while a queue pair serves it.
-pub(super) struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
-
-impl<F: Fabric> Drop for Served<F> {
-    fn drop(&mut self) {
-        let mut it = self.0.lock();
-        (it.queue_pair, it.buffers) = Default::default();
-    }
-}
-
-impl<F: Fabric> Qp<F> {
-    pub fn serve(&mut self, fast_path: Arc<Lock<FastPath<F>>>) {
-        let id = WorkId::Send { qp: self.id, unsignaled: 0, is_read: false }.encode();
-        fast_path.lock().queue_pair = Some((self.handle.clone(), id));
-        self.served = Some(Served(fast_path));
-    }
-
-    /// How many frames of up to `bytes` may go until one must be signaled, or be followed by a read
-    /// of the count.
-    #[inline(always)]
-    fn room_in_budget(&self, rail: &Rail<F>, ring: Option<RingWriter>, bytes: usize) -> usize {
-        let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(bytes);
-        let credits = ring.map_or(self.credits.available, records);
-        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
-        let frames = usize::from(self.log.frames_until_read(self.outgoing.sequence));
-        let requests = self.queue.room_unsignaled(ring.is_none());
-        requests.min(credits).min(cqes).min(frames.saturating_sub(1))
-    }
-
-    fn note_budget(&mut self, rail: &mut Rail<F>, sends: u32) {
-        self.outgoing.granted = sends as usize;
-        // One more is for the no-op that may have to follow them.
-        rail.take_cqes(self.outgoing.granted + 1);
-        self.list(rail);
-    }
-
-    /// Lets the fast path send inline messages of up to `max_bytes`.
-    pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
-        let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let room_bytes = self.terms.inline_bytes.checked_sub(self.framing_bytes(true));
-        let (Some(served), Some(room_bytes)) = (&self.served, room_bytes) else { return };
-        if let sends @ 1.. = self.room_in_budget(rail, ring, MAX_BUDGET_BYTES) as u32 {
-            let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
-            self.log.reserve(rail, sequence, FRAME_BYTES);
-            let chunk = mem::take(&mut self.log.chunk);
-            served.0.lock().budget =
-                Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
-            self.note_budget(rail, sends);
-        }
-    }
-
-    /// Lets it send longer messages of up to `bytes`, if the last one was followed by a read of the
-    /// count or the last such budget was spent. So few peers have one, and few go unused.
-    pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize, max_burst: u64) {
-        let Outgoing { mut ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let is_busy = self.outgoing.has_spent_buffers || self.log.was_read_at(sequence);
-        let Some(Served(it)) = self.served.as_ref().filter(|_| is_busy) else { return };
-        // It covers no message that has a better way to go.
-        let mut min_bytes = (self.terms.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
-        if let Some(too_small) = ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
-            min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
-        }
-        let is_signaled = is_uncopied(self.terms.link, bytes + self.framing_bytes(true));
-        let is_useless = bytes < min_bytes || is_signaled || max_burst == 0;
-        if is_useless || self.log.is_full(sequence, rail.free_log_bytes()) {
-            return;
-        }
-        let (class, held_bytes) = (rail.class_for(bytes), self.queue.held_bytes);
-        let most = self.room_in_budget(rail, ring, bytes);
-        let most_bytes = self.log.bytes_until_read().min(MAX_HELD_BYTES.saturating_sub(held_bytes));
-        let spare = rail.free_list(class).spare(held_bytes, most_bytes);
-        if let sends @ 1.. = most.min(spare) as u32 {
-            let mut it = it.lock();
-            let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
-            it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
-            it.buffered_bytes = min_bytes..bytes + 1;
-            it.budget = Budget { sends, max_burst, sequence, ring, ..Budget::default() };
-            drop(it);
-            self.note_budget(rail, sends);
-        }
-    }
-
-    pub fn take_back_budget(&mut self, rail: &mut Rail<F>) {
-        if self.outgoing.granted > 0 {
-            self.enter_budget(rail);
-        }
-    }
-
-    #[inline(never)]
-    fn enter_budget(&mut self, rail: &mut Rail<F>) {
-        let Served(it) = self.served.as_ref().expect("a budget has its fast path");
-        let mut it = it.lock();
-        let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
-        let sends = mem::take(&mut self.outgoing.granted) - left as usize;
-        let is_inline = mem::take(&mut it.buffered_bytes).is_empty();
-        self.outgoing.has_spent_buffers = !is_inline && left == 0;
-        if is_inline {
-            self.log.chunk = chunk;
-        } else {
-            it.buffers.drain(sends..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
-            for sent in it.buffers.drain(..) {
-                self.log.note_buffer(&sent.buffer);
-                self.queue.add_buffer(sent);
-            }
-        }
-        drop(it);
-        let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
-        rail.give_cqes(left as usize + usize::from(!starts_batch));
-        (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring.or(self.outgoing.ring));
-        self.queue.add_requests(sends, ring.is_none());
-        self.credits.available -= if ring.is_none() { sends } else { 0 };
-        self.outgoing.messages += sends as u64;
-        let (counters, sends) = (rail.counters(), sends as u64);
-        counters.messages_sent += sends;
-        counters.work_requests += sends;
-        counters.inline_requests += if is_inline { sends } else { 0 };
-        counters.header_bytes += sends * self.framing_bytes(ring.is_some()) as u64;
-        *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
-        error.into_iter().for_each(|error| self.fail(rail, error));
     }
 }

@@ -15,11 +15,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                     return true;
                 }
             } else if fast_path.post(self.epoch(), tag, parts) {
-                if fast_path.has_failed() {
-                    cold_path();
-                    drop(fast_path);
-                    self.flush();
-                }
+                self.end_post(fast_path);
                 return true;
             }
         }
@@ -39,14 +35,21 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 burst = fast_path.count(self.epoch());
             }
             if fast_path.post_buffered(burst, tag, parts) {
-                if fast_path.has_failed() {
-                    drop(fast_path);
-                    self.flush();
-                }
+                self.end_post(fast_path);
                 return true;
             }
         }
         self.sendi_slowly(to, tag, parts, burst)
+    }
+
+    /// The queue pair hears of a refused post when it takes its budget back, which a flush makes it do.
+    #[inline(always)]
+    fn end_post(&self, fast_path: Guard<'_, FastPath<F>>) {
+        if fast_path.has_failed() {
+            cold_path();
+            drop(fast_path);
+            self.flush();
+        }
     }
 
     #[inline(never)]
