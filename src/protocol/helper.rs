@@ -132,7 +132,9 @@ impl<F: Fabric, C: Client> Helper<F, C> {
                 data.keep_alive(interval);
                 self.timers.after(interval, timer);
             }
-            Timer::Regrow(rail, class) => data.btl.rails[rail].free_list(class).let_grow(true),
+            Timer::Regrow(rail, class) => {
+                data.with_rail(rail, |it| it.free_list(class).let_grow(true))
+            }
             Timer::Tick | Timer::Keepalive(_) => {}
         }
     }

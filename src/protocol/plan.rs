@@ -191,8 +191,7 @@ pub fn rail_pool_bytes(plan: &Plan, peers: usize) -> usize {
     let receives = (config.queues.iter())
         .map(|queue| shared_buffers(queue, peers) * frame::buffer_bytes(queue.message_bytes));
     let sends = rail::classes(config).map(|(bytes, limit)| {
-        let per_qp = rail::buffers_per_qp(config, bytes);
-        limit.min(per_qp * peers * config.queues.len()) * bytes
+        limit.min(rail::Growth::new(config, bytes).buffers_for(peers * config.queues.len())) * bytes
     });
     // The slabs that it cannot do without, with the lines for counts and the handshake's.
     let slabs = config.queues.len() + rail::CLASSES + 2;

@@ -197,7 +197,7 @@ fn stranded_bursts(world: &mut World, bursts: usize, between: &[Step]) -> usize 
 fn a_program_that_computes_after_its_bursts_soon_has_none_held() {
     let waited = [Step::burst(1, SMALL_BYTES, 12), vec![Step::Progress]].concat();
     for (post_ns, between) in
-        [0, 5_000, 30_000].into_iter().flat_map(|ns| [(ns, &[][..]), (ns, &waited)])
+        [0, 30, 200, 5_000, 30_000].into_iter().flat_map(|ns| [(ns, &[][..]), (ns, &waited)])
     {
         let mut world = warm_with_posts_of(post_ns, Setup::new(Kind::Roce, 2));
         let [early, late] = [500, 2000].map(|count| stranded_bursts(&mut world, count, between));

@@ -130,6 +130,28 @@ fn a_computing_peer_never_holds_a_whole_pool() {
 }
 
 #[test]
+fn many_computing_peers_delay_no_message_to_another() {
+    let cases = [None, Some(64 << 20)].map(|limit| [280, 1500, 8000, 16_000].map(|it| (limit, it)));
+    for (memlock_bytes, bytes) in cases.concat() {
+        let setup = Setup::new(Kind::Roce, 9).eager_rdma(EagerRdma::Off);
+        let mut world = World::new(&setup.config(|config| {
+            (config.coalescing, config.memlock_bytes) = (false, memlock_bytes);
+        }));
+        (1..9).for_each(|peer| world.connect(0, peer));
+        for sleeper in 1..8 {
+            world.plan(sleeper, [Step::Compute(Duration::from_secs(1))]);
+            world.plan(0, Step::paced(sleeper, bytes, 400));
+        }
+        world.run_for(Duration::from_millis(100));
+        let arrived = world.ledger.arrived((0, 8));
+        world.plan(0, Step::paced(8, bytes, 10));
+        world.run_for(Duration::from_millis(100));
+        assert_eq!(world.ledger.arrived((0, 8)), arrived + 10, "{bytes} bytes, {memlock_bytes:?}");
+        world.finish();
+    }
+}
+
+#[test]
 fn credits_come_back_in_batches_when_both_ranks_flood() {
     let mut world = World::new(&Setup::new(Kind::Roce, 2).queues("P,1024,32,24,16").plain());
     world.plan(0, Step::burst(1, 500, 4000));

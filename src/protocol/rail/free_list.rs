@@ -3,6 +3,7 @@
 use super::*;
 
 pub const CLASSES: usize = 4;
+const SMALL_MESSAGE_BYTES: usize = 288;
 /// Growth is by doubling, up to this much at a time.
 const MAX_SLAB_BYTES: usize = 128 << 10;
 /// Up to this, memory is too short for messages of up to 8 KiB to have a class of their own.
@@ -14,7 +15,7 @@ pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
         let bytes = frame::buffer_bytes(message_bytes.min(config.max_message_bytes()));
         (bytes, (config.send_pool_bytes / bytes).min(config.send_cqes).max(2))
     };
-    let sizes = [288, coalesced::MAX_MESSAGE_BYTES, (8 << 10) + 96, usize::MAX];
+    let sizes = [SMALL_MESSAGE_BYTES, coalesced::MAX_MESSAGE_BYTES, (8 << 10) + 96, usize::MAX];
     let mut classes = sizes.map(class);
     if config.send_pool_bytes <= SHORT_POOL_BYTES || classes[2].0 == classes[3].0 {
         // A class that repeats a size is never chosen.
@@ -23,13 +24,34 @@ pub fn classes(config: &Config) -> [(usize, usize); CLASSES] {
     classes
 }
 
-/// How many buffers of a size a list grows for each queue pair that carries messages. Beyond that,
-/// logs copy their frames to give buffers back.
-pub fn buffers_per_qp(config: &Config, buffer_bytes: usize) -> usize {
-    // A burst of the second size is coalesced, so a little over one batch will do.
-    let is_second = buffer_bytes == frame::buffer_bytes(coalesced::MAX_MESSAGE_BYTES);
-    let buffers = config.signal_batch.max(64) * if is_second { 17 } else { 29 } / 16;
-    buffers.min(qp::MAX_HELD_BYTES / buffer_bytes + 2)
+/// How many buffers of a size a list grows for the queue pairs that carry messages. Beyond that, logs
+/// copy their frames to give buffers back.
+#[derive(Clone, Copy, Default)]
+pub struct Growth {
+    first_buffers: usize,
+    /// All that one can have in flight, so that the others never hold the whole list between them.
+    further_buffers: usize,
+}
+
+impl Growth {
+    pub fn new(config: &Config, buffer_bytes: usize) -> Self {
+        let (batch, held) = (config.signal_batch.max(64), qp::MAX_HELD_BYTES / buffer_bytes + 2);
+        let in_flight = qp::depth_for(config.signal_batch).min(held);
+        let first_buffers = if buffer_bytes <= frame::buffer_bytes(SMALL_MESSAGE_BYTES) {
+            // Without inline data, an atomic needs one too.
+            in_flight + 1
+        } else if buffer_bytes == frame::buffer_bytes(coalesced::MAX_MESSAGE_BYTES) {
+            // A burst of this size is coalesced, so a little over one batch will do.
+            held.min(batch * 17 / 16)
+        } else {
+            held.min(batch * 29 / 16)
+        };
+        Self { first_buffers, further_buffers: in_flight.max(first_buffers) }
+    }
+
+    pub fn buffers_for(self, qps: usize) -> usize {
+        qps.checked_sub(1).map_or(0, |others| self.first_buffers + others * self.further_buffers)
+    }
 }
 
 /// A buffer that is off its free list. Posting consumes it, and the completion puts it back.
@@ -58,15 +80,15 @@ pub struct FreeList<B> {
     pub(super) allocated: usize,
     limit: usize,
     planned_limit: usize,
-    per_qp: usize,
+    growth: Growth,
     /// How many buffers it may have once the slab that has been asked for is there.
     growing_to: Option<usize>,
 }
 
 impl<B> FreeList<B> {
     pub fn new(config: &Config, (buffer_bytes, limit): (usize, usize)) -> Self {
-        let per_qp = buffers_per_qp(config, buffer_bytes);
-        Self { buffer_bytes, limit, planned_limit: limit, per_qp, ..Self::default() }
+        let growth = Growth::new(config, buffer_bytes);
+        Self { buffer_bytes, limit, planned_limit: limit, growth, ..Self::default() }
     }
 
     /// What is free, counting the buffers that the list may still grow.
@@ -97,7 +119,7 @@ impl<B> FreeList<B> {
 
     /// Says whether the list may grow for this many queue pairs, and has not been asked to yet.
     pub(super) fn start_growing(&mut self, qps: usize) -> bool {
-        let most = self.limit.min(self.per_qp * qps);
+        let most = self.limit.min(self.growth.buffers_for(qps));
         self.allocated < most && self.growing_to.replace(most).is_none()
     }
 

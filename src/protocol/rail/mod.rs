@@ -187,10 +187,16 @@ impl<F: Fabric> Rail<F> {
     pub fn wait_for(&mut self, resource: usize, waiter: Option<QpId>) {
         self.waiters[resource].extend(waiter);
         self.waiting += usize::from(waiter.is_some());
-        if resource != CQES && self.free_lists[resource].start_growing(self.message_qps) {
-            self.notify(Notice::Empty(resource));
-        }
         self.notify(Notice::Short);
+    }
+
+    /// Earlier waiters can use up a new slab, so this is repeated whenever none can be served.
+    fn grow_for_waiters(&mut self) {
+        for (class, list) in self.free_lists.iter_mut().enumerate() {
+            if !self.waiters[class].is_empty() && list.start_growing(self.message_qps) {
+                self.notices.push(Notice::Empty(class));
+            }
+        }
     }
 
     /// The queue pair that has waited longest for a resource that is free, and that resource.
@@ -199,7 +205,11 @@ impl<F: Fabric> Rail<F> {
             CQES => self.free_cqes > 0,
             class => !self.free_lists[class].free.is_empty(),
         };
-        let resource = (0..=CQES).filter(is_free).find(|&it| !self.waiters[it].is_empty())?;
+        let Some(resource) = (0..=CQES).filter(is_free).find(|&it| !self.waiters[it].is_empty())
+        else {
+            self.grow_for_waiters();
+            return None;
+        };
         self.waiting -= 1;
         Some((self.waiters[resource].pop_front()?, resource))
     }
