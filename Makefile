@@ -48,13 +48,14 @@ bench:
 	@cargo run --locked --release --package bench -- $(foreach name,$(bench_variables),$(if $(value $(name)), \
 		--$(shell echo $(name) | tr A-Z a-z)="$$$(name)"))
 
-# build.rs compiles c_glue/ with CFLAGS; the other C files are whole MPI programs.
+# build.rs compiles c_glue/ with CFLAGS, and Kbuild the guests' module with -Werror.
+# The other C files are whole MPI programs.
 lint:
 	@tools/install-packages build lint
 	cargo fmt --all --check
 	CFLAGS="$(C_WARNINGS)" cargo clippy --locked --workspace --all-targets -- -D warnings
 	git grep -lzE '^#!.*\b(ba)?sh$$' | xargs -0 shellcheck
-	git ls-files -z '*.c' ':!c_glue' | xargs -0 -n1 "$${MPICC:-mpicc}" $(C_WARNINGS) -O2 -S -o /dev/null
+	git ls-files -z '*.c' ':!c_glue' ':!tools/bed/kernel' | xargs -0 -n1 "$${MPICC:-mpicc}" $(C_WARNINGS) -O2 -S -o /dev/null
 	git ls-files -z '*.py' | xargs -0 flake8 --max-line-length=99
 	git ls-files -z '*.py' | xargs -0 mypy --cache-dir=/dev/null --ignore-missing-imports --disallow-untyped-defs
 

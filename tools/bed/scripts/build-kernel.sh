@@ -13,7 +13,7 @@ package=$(apt-cache depends linux-image-6.12-amd64 | grep -om1 'linux-image-6\.1
 release=${package#linux-image-}
 base=${release%-amd64}
 
-# The headers are for building siw later, when Debian may have replaced this kernel.
+# The headers are for building modules later, when Debian may have replaced this kernel.
 apt-get download "$package" "linux-headers-$release" "linux-headers-$base-common" "linux-kbuild-$base" || {
     echo "The package lists may be out of date: run apt-get update." >&2
     exit 1

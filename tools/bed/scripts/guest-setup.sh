@@ -43,8 +43,7 @@ chmod a+x "$@"
 cp /bin/busybox /run/
 [ "$number" = 1 ] || busybox nc -l -l -p 514 -e /bin/sh >/dev/null 2>&1 &
 
-# The kernel patches its own text as modules and devices appear. With several emulated CPUs
-# running, QEMU 7 can execute a stale breakpoint there and panic the guest, so they start last.
+# Until stale_breakpoints.ko is loaded, a second CPU can panic the kernel.
 for cpu in /sys/devices/system/cpu/cpu*/online; do
     [ ! -e "$cpu" ] || echo 1 >"$cpu"
 done

@@ -5,7 +5,7 @@
 //! 198.18.N.2 in `guest-b`, and carries the device `rxeN` or `siwN`. Open MPI's daemons talk over
 //! a link of their own, `control`, so that a fault on `netN` hits only the transport.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
@@ -24,6 +24,13 @@ pub(crate) const NAMES: [&str; 2] = ["guest-a", "guest-b"];
 const BOOT_ATTEMPTS: usize = 3;
 const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 const CONSOLE_TAIL_LINES: usize = 60;
+
+const INITRD_SOURCES: [&str; 4] = [
+    "scripts/guest-init.sh",
+    "scripts/guest-serve.sh",
+    "kernel/Kbuild",
+    "kernel/stale_breakpoints.c",
+];
 
 /// Emulating AVX is slower than doing without.
 const MACHINE: &str = "-accel tcg,thread=multi -cpu max,-avx,-avx2 -nodefaults -display none \
@@ -211,11 +218,13 @@ impl Image {
     fn build(driver: Driver) -> Result<Self> {
         let qemu = built_by_script("qemu", &[], ())?;
         let kernel = built_by_script("kernel", &[], ())?;
-        let init = [fs::read(script("guest-init.sh"))?, fs::read(script("guest-serve.sh"))?];
-        let initrd = built_by_script("initrd", &[&kernel, &script("")], (&kernel, init))?;
+        let kbuild = (&kernel, fs::read(script("kbuild.sh"))?);
+        let sources = INITRD_SOURCES.map(|file| fs::read(workspace().join("tools/bed").join(file)));
+        let sources = sources.into_iter().collect::<io::Result<Vec<_>>>()?;
+        let initrd = built_by_script("initrd", &[&kernel, &script("")], (&kbuild, sources))?;
         let siw_module = match driver {
             Driver::Rxe => None,
-            Driver::Siw => Some(built_by_script("siw", &[&kernel], &kernel)?.join("siw.ko")),
+            Driver::Siw => Some(built_by_script("siw", &[&kernel], kbuild)?.join("siw.ko")),
         };
         Ok(Self { qemu, kernel: kernel.join("vmlinuz"), initrd: initrd.join("initrd"), siw_module })
     }

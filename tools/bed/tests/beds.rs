@@ -77,6 +77,18 @@ fn a_guest_has_the_devices_asked_for_and_no_way_out() -> Result<()> {
     Ok(())
 }
 
+/// Each change of the setting patches the scheduler, which the other CPU is running.
+#[test]
+fn a_guest_outlives_its_kernel_patching_itself() -> Result<()> {
+    let _busy = GUEST
+        .start(&Command::shell("yes | cat >/dev/null & while ls | cat; do :; done >/dev/null"))?;
+    let patch = "for turn in $(seq 500); do
+        echo $((turn % 2)) >/proc/sys/kernel/sched_schedstats || exit
+    done; echo $turn";
+    assert_eq!(GUEST.shell(Host::First, patch)?, "500\n");
+    Ok(())
+}
+
 #[test]
 fn a_guests_writes_reach_the_host_only_in_a_fresh_directory() -> Result<()> {
     let (shared, private) = (GUEST.fresh_directory()?, tempfile::tempdir()?);
