@@ -1,4 +1,4 @@
-//! A frame's header, and the control message or the coalesced messages that may follow it.
+//! A frame's header, and the control message, the coalesced messages or the piece that may follow it.
 
 #![no_main]
 
@@ -6,4 +6,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     checks::header(bytes);
     checks::control(bytes);
     checks::coalesced(bytes);
+    checks::piece(bytes);
 });

@@ -5,20 +5,20 @@ use std::ffi::c_int;
 use super::stop;
 use super::sys::{self, Module};
 use super::{guard, handle, one_sided, procs, progress, register, report, send, state::State};
-use crate::{protocol::plan::Plan, settings::ModuleSettings};
+use crate::{protocol::plan::Plan, settings::ModuleSettings, verbs::Speed};
 
 /// Fills the module in, before Open MPI is given it.
-pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, link_megabits: u32) {
+pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, speed: Speed) {
     let (settings, plan) = (&state.settings.module, &state.transport.plan);
     // SAFETY: a C structure of numbers, pointers and optional functions.
     let mut module: Module = unsafe { std::mem::zeroed() };
     module.btl_component = component;
-    module.btl_eager_limit = settings.eager_limit_at(link_megabits);
-    module.btl_rndv_eager_limit = settings.rndv_eager_limit.min(module.btl_eager_limit);
+    module.btl_eager_limit = settings.eager_limit_at(speed);
+    module.btl_rndv_eager_limit = settings.rndv_eager_limit_at(speed);
     module.btl_max_send_size = settings.max_send_size;
     module.btl_exclusivity = settings.exclusivity;
     module.btl_latency = settings.latency;
-    module.btl_bandwidth = settings.bandwidth.unwrap_or(link_megabits).max(1);
+    module.btl_bandwidth = settings.bandwidth.unwrap_or(speed.megabits).max(1);
     module.btl_flags = sys::MCA_BTL_FLAGS_SEND;
     module.btl_add_procs = Some(procs::add_procs);
     module.btl_del_procs = Some(procs::del_procs);
@@ -44,7 +44,9 @@ fn describe_limits(module: &mut Module, state: &State) {
         if settings.get { settings.rdma_pipeline_frag_size } else { 0 };
     // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
     let least_bytes = state.registrations.receives.and(settings.min_rdma_pipeline_size);
-    module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
+    module.btl_min_rdma_pipeline_size = least_bytes
+        .unwrap_or(usize::MAX)
+        .max(module.btl_eager_limit + settings.rdma_pipeline_send_length);
     if least_bytes.is_some() {
         // For a truncated receive ob1 would send these bytes twice, and so finish the send too early.
         module.btl_rndv_eager_limit = 0;

@@ -8,7 +8,7 @@ use super::{
     guard, modex, report, sys,
 };
 use crate::protocol::{EndpointId, Event, Failure, Fault, Frame, Message, Name, Outcome, Report};
-use crate::{protocol::wire::coalesced, verbs::Verbs};
+use crate::verbs::Verbs;
 
 /// Open MPI 5 puts this header before a new communicator's messages. The callback of a rendezvous
 /// counts it as data that was delivered, and the message's end is then never sent.
@@ -43,7 +43,7 @@ impl State {
         let payload = unsafe { slice::from_raw_parts(frame.payload.address, frame.payload.bytes) };
         // SAFETY: no message has the transport's own tag, and the transport keeps its endpoints.
         let receiver = |tag| unsafe { sys::receiver(endpoint, tag) };
-        let delivered = coalesced::for_each_message(frame.tag, payload, receiver);
+        let delivered = self.transport.for_each_message(&frame, payload, receiver);
         self.transport.release(frame);
         if let Err(error) = delivered {
             // SAFETY: the transport keeps its endpoints.

@@ -20,7 +20,7 @@ pub unsafe extern "C" fn alloc(
     // SAFETY: this is an entry point.
     let state = unsafe { State::get() };
     let take = || guard(|| state.descriptors.lock().take(bytes, &[], flags).into_raw());
-    if bytes <= state.settings.module.max_send_size { take() } else { ptr::null_mut() }
+    if bytes <= state.settings.module.max_descriptor_bytes() { take() } else { ptr::null_mut() }
 }
 
 pub unsafe extern "C" fn free(_: *mut Module, raw: *mut RawDescriptor) -> c_int {
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn prepare_src(
     guard(|| {
         // ob1 offers a later fragment again from its progress function; a first one it may not.
         let can_wait = flags & sys::MCA_BTL_DES_FLAGS_PRIORITY == 0;
-        let room_bytes = state.settings.module.max_send_size.checked_sub(reserve);
+        let room_bytes = state.settings.module.max_descriptor_bytes().checked_sub(reserve);
         let room_bytes = room_bytes.filter(|_| !(can_wait && state.transport.is_congested(to)));
         let Some(room_bytes) = room_bytes else { return ptr::null_mut() };
         *size = room_bytes.min(*size);

@@ -23,7 +23,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     settings.transport.memlock_bytes = memlock_limit_bytes();
     settings.transport.expected_peers = own.job_size.saturating_sub(1).max(1);
     settings.transport.ranks_on_host = own.ranks_on_host;
-    let (waiter, link_megabits) = (verbs.waiter(), verbs.link_megabits());
+    let (waiter, speed) = (verbs.waiter(), verbs.speed());
     let for_cache = (verbs.registrar(), verbs.waiter());
     // The standard library keys this from the system's random source.
     let token = RandomState::new().hash_one(own.name);
@@ -50,7 +50,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         is_stopped,
         settings,
     });
-    module::describe(component, &state, link_megabits);
+    module::describe(component, &state, speed);
     modex::publish(&state.transport.modex_entry);
     State::replace(Some(Arc::clone(&state)));
     if let Err(error) = helper::start(state, waiter) {

@@ -162,6 +162,13 @@ pub trait QueuePair<F: Fabric>: ReceiveQueue<F::Buffer> + Clone {
 
     /// After an error the request may or may not have been posted.
     fn post(&self, request: WorkRequest<'_, F>) -> DeviceResult;
+
+    /// Posts a request by the next [`post_chain`](Self::post_chain) at the latest, and in order. That must
+    /// come before any other call on the queue pair.
+    fn chain(&mut self, request: WorkRequest<'_, F>) -> DeviceResult;
+
+    /// After an error any part of the chain may have been posted.
+    fn post_chain(&mut self) -> DeviceResult;
 }
 
 /// What a port can do: what its device reported, less what its driver is known to get wrong.

@@ -10,6 +10,7 @@
 //! | `endpoint` | One peer: its queue pairs, its messages in order, its puts, gets and atomics |
 //! | `qp` | One queue pair: its WQEs, credits and eager RDMA rings |
 //! | `rail` | One port: its CQEs, free lists and shared receive queues |
+//! | `reassembly` | Messages that arrive in pieces |
 //! | `wire` | Byte layouts |
 
 #![forbid(unsafe_code)]
@@ -29,6 +30,7 @@ mod helper;
 mod ids;
 mod qp;
 mod rail;
+mod reassembly;
 mod transport;
 
 // The vocabulary that every module has in common.
@@ -36,4 +38,5 @@ pub use self::{config::*, counters::*, fabric::*, fault::*, ids::*, wire::modex:
 pub use data_path::{Event, Frame};
 pub use endpoint::{Action, Client, EndpointHandle, Message, Outcome, Report, RmaOperation};
 pub use qp::{Count, eager_rdma};
+pub use reassembly::Reassembly;
 pub use transport::Transport;

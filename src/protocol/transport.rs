@@ -1,8 +1,8 @@
 //! The entry points. Any thread may call any of them, from inside a callback too.
 //!
 //! There are three kinds of lock, always taken in this order: the helper thread's, the data path's,
-//! and each endpoint's fast path. None is held across a call to the layer above, and only the first
-//! across a verb that can block.
+//! and each endpoint's fast path. Reassembly has a fourth, which is held alone. None is held across
+//! a call to the layer above, and only the first across a verb that can block.
 
 mod progress;
 mod send;
@@ -10,7 +10,7 @@ mod send;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{hint::cold_path, mem, sync::Arc, time::Duration};
 
-use super::{data_path::*, endpoint::*, helper::Helper, plan::Plan};
+use super::{data_path::*, endpoint::*, helper::Helper, plan::Plan, reassembly::Reassembly};
 use super::{qp::FastPath, qp::MAX_BUDGET_BYTES, wire::*, *};
 use crate::lock::{Guard, Lock};
 
@@ -24,6 +24,7 @@ pub struct Transport<F: Fabric, C: Client> {
     /// Whether a poll must take the lock again after its up-call, as when that has held a frame.
     has_more: AtomicBool,
     readers: Arc<Readers>,
+    reassembly: Lock<Reassembly>,
     pub plan: Plan,
     /// What to publish.
     pub modex_entry: ModexEntry,
@@ -39,7 +40,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let data = Arc::new(Lock::new(DataPath::new(btl, Arc::clone(&readers))));
         let helper = Lock::new(Helper::new(fabric, &plan, &data)?);
         let (epoch, has_more) = (AtomicU64::new(1), AtomicBool::new(false));
-        Ok(Self { data, helper, epoch, has_more, readers, plan, modex_entry, rails })
+        let reassembly = Lock::default();
+        Ok(Self { data, helper, epoch, has_more, readers, reassembly, plan, modex_entry, rails })
     }
 
     /// Checks that a process can be reached. Connects nothing, and keeps the entry only in place of

@@ -24,7 +24,7 @@ pub use queues::{QueueError, parse_receive_queues, receive_queues_text};
 pub use table::{PARAMETERS, Parameter};
 
 use crate::protocol::config::{Config, DEFAULT_MESSAGE_BYTES};
-use crate::verbs::Options;
+use crate::verbs::{Options, Speed};
 use table::{Draft, RIVALS};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,6 +88,8 @@ pub struct ModuleSettings {
     pub eager_limit: usize,
     /// What takes its place on a fast link.
     pub fast_link_eager_limit: usize,
+    /// And on a device where a post is a system call. It can be more than `max_send_size`.
+    pub system_call_eager_limit: usize,
     pub rndv_eager_limit: usize,
     pub max_send_size: usize,
     pub rdma_pipeline_send_length: usize,
@@ -105,9 +107,28 @@ pub struct ModuleSettings {
 }
 
 impl ModuleSettings {
-    pub fn eager_limit_at(&self, link_megabits: u32) -> usize {
-        let is_fast = link_megabits >= sizes::FAST_LINK_MEGABITS;
-        if is_fast { self.fast_link_eager_limit } else { self.eager_limit }
+    pub fn eager_limit_at(&self, speed: Speed) -> usize {
+        match speed {
+            Speed { posts_by_system_call: true, .. } => self.system_call_eager_limit,
+            Speed { megabits: sizes::FAST_LINK_MEGABITS.., .. } => self.fast_link_eager_limit,
+            _ => self.eager_limit,
+        }
+    }
+
+    pub fn rndv_eager_limit_at(&self, speed: Speed) -> usize {
+        let eager_limit = self.eager_limit_at(speed);
+        // Below the eager limit ob1 adds its header on top, and a first fragment should be one frame.
+        let is_in_pieces = eager_limit > self.max_send_size;
+        self.rndv_eager_limit.min(if is_in_pieces {
+            self.max_send_size - sizes::HEADER_BYTES
+        } else {
+            eager_limit
+        })
+    }
+
+    /// The most that a descriptor may hold.
+    pub fn max_descriptor_bytes(&self) -> usize {
+        self.max_send_size.max(self.system_call_eager_limit)
     }
 }
 
@@ -116,6 +137,7 @@ impl Default for ModuleSettings {
         Self {
             eager_limit: DEFAULT_MESSAGE_BYTES,
             fast_link_eager_limit: sizes::FAST_LINK_EAGER_LIMIT,
+            system_call_eager_limit: sizes::SYSTEM_CALL_EAGER_LIMIT,
             rndv_eager_limit: DEFAULT_MESSAGE_BYTES,
             max_send_size: DEFAULT_MESSAGE_BYTES,
             rdma_pipeline_send_length: 1 << 20,

@@ -5,10 +5,14 @@ use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
 
 /// ob1 refuses an eager limit below its largest header: 56 bytes in 4.1, and more in 5.0.
 pub const MIN_EAGER_LIMIT: usize = 96;
+/// Room for any of ob1's headers.
+pub const HEADER_BYTES: usize = 112;
 /// From here up, the link moves a message about as fast as a core copies it.
 pub const FAST_LINK_MEGABITS: u32 = 100_000;
-/// 12 KiB behind any of ob1's headers. Past that, two copies cost more there than a rendezvous.
-pub const FAST_LINK_EAGER_LIMIT: usize = (12 << 10) + 112;
+/// Past this, two copies cost more there than a rendezvous.
+pub const FAST_LINK_EAGER_LIMIT: usize = (12 << 10) + HEADER_BYTES;
+/// It goes in two pieces. Where a post is a system call, they cost less than a rendezvous.
+pub const SYSTEM_CALL_EAGER_LIMIT: usize = (32 << 10) + HEADER_BYTES;
 /// Holds any of ob1's control messages, with a registration handle behind it.
 pub const MIN_SEND_SIZE: usize = 128;
 
@@ -42,6 +46,9 @@ impl Sizes {
         module.eager_limit = eager_limit;
         let most = if self.eager_limit.is_some() { eager_limit } else { FAST_LINK_EAGER_LIMIT };
         module.fast_link_eager_limit = eager_limit.min(most);
+        let is_default = (self.eager_limit, self.max_send_size, largest) == (None, None, None);
+        module.system_call_eager_limit =
+            if is_default { SYSTEM_CALL_EAGER_LIMIT } else { eager_limit };
         module.rndv_eager_limit = self.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit);
         module.max_send_size = send_size.max(eager_limit);
         // ob1 subtracts these two from a pipelined message's length.

@@ -213,17 +213,18 @@ parameters! {
 
     /// The largest message, with Open MPI's header, that is sent without waiting for the
     /// receiver. By default 16496, and 12400 from 100 Gb/s up, or less if receive_queues or
-    /// max_send_size is smaller.
+    /// max_send_size is smaller. On Soft-RoCE and Soft-iWARP it is 32880, unless either of
+    /// those two is set.
     eager_limit = "auto", level 1, openib [eager_limit],
     set!(sizes.eager_limit, |text| Some(bytes(text, 0..=MAX_MESSAGE_BYTES)?));
 
     /// Bytes sent with the first fragment of a larger message. By default, and at most,
-    /// eager_limit.
+    /// eager_limit, or what one receive buffer holds if that is less.
     rndv_eager_limit = "auto", level 5, openib [rndv_eager_limit],
     set!(sizes.rndv_eager_limit, |text| Some(bytes(text, 0..=MAX_MESSAGE_BYTES)?));
 
     /// The largest fragment of a message that is copied. By default 16496, or less if
-    /// receive_queues is smaller. Never below eager_limit.
+    /// receive_queues is smaller. Never below an eager_limit that is set.
     max_send_size = "auto", level 4, openib [max_send_size],
     set!(sizes.max_send_size, |text| Some(bytes(text, 0..=MAX_MESSAGE_BYTES)?));
 
@@ -443,6 +444,7 @@ mod tests {
             stating.map(|it| it.name).collect::<Vec<_>>()
         };
         assert_eq!(stating(crate::settings::sizes::FAST_LINK_EAGER_LIMIT), ["eager_limit"]);
+        assert_eq!(stating(crate::settings::sizes::SYSTEM_CALL_EAGER_LIMIT), ["eager_limit"]);
         let message_bytes = crate::protocol::config::DEFAULT_MESSAGE_BYTES;
         assert_eq!(stating(message_bytes), ["eager_limit", "max_send_size"]);
     }

@@ -39,9 +39,18 @@ pub struct Verbs {
     pub(super) lost: [bool; MAX_RAILS],
     pub(super) is_service_muted: bool,
     pub(super) released: [bool; MAX_RAILS],
-    pub(super) link_megabits: u32,
+    pub(super) speed: Speed,
     pub(super) registrar: Registrar,
     pub(super) waiter: Waiter,
+}
+
+/// Of all rails together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Speed {
+    /// The data rate, each second.
+    pub megabits: u32,
+    /// Whether that is so on every one.
+    pub posts_by_system_call: bool,
 }
 
 /// A queue pair, as the connection manager uses it.
@@ -138,9 +147,8 @@ impl Verbs {
         self.registrar.clone()
     }
 
-    /// The data rate of all rails together, in megabits a second.
-    pub fn link_megabits(&self) -> u32 {
-        self.link_megabits
+    pub fn speed(&self) -> Speed {
+        self.speed
     }
 
     /// How many queue pairs that never connected are being kept.

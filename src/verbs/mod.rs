@@ -30,7 +30,7 @@ mod sys;
 mod udcm;
 mod waiter;
 
-pub use fabric::{Connection, Host, ReplyTo, Verbs};
+pub use fabric::{Connection, Host, ReplyTo, Speed, Verbs};
 pub use host::{memlock_limit_bytes, page_bytes, pci_driver, ulimit_bytes};
 pub use memory::{Buffer, Memory, View};
 pub use open::survey;

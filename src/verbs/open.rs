@@ -9,7 +9,7 @@ use rdma_sys::{IBV_FORK_DISABLED, ibv_fork_init, ibv_is_fork_initialized, ibv_qp
 use super::choice::{self, Choice};
 use super::device::{Device, DeviceList, Listed};
 use super::events::Source;
-use super::fabric::Verbs;
+use super::fabric::{Speed, Verbs};
 use super::facts::PortFacts;
 use super::host::{self, Netdev};
 use super::options::Options;
@@ -89,7 +89,7 @@ impl Verbs {
             is_service_muted: false,
             fallbacks: Default::default(),
             released: [false; MAX_RAILS],
-            link_megabits: 0,
+            speed: Speed { megabits: 0, posts_by_system_call: true },
             registrar: Registrar::new(&[]),
             removals,
             waiter,
@@ -125,9 +125,10 @@ impl Verbs {
             capabilities.port.fallback = self.listen_for_datagrams(&rail).unwrap_or(0).into();
         }
 
+        self.speed.megabits += port.facts.megabits;
+        self.speed.posts_by_system_call &= rail.corrected.posts_by_system_call;
         self.rails.push(rail);
         self.capabilities.push(capabilities.clone());
-        self.link_megabits += port.facts.megabits;
         self.registrar = Registrar::new(&self.rails);
         Ok(capabilities)
     }

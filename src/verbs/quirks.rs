@@ -233,6 +233,8 @@ pub(super) struct Corrected {
     pub overtakes_reads: bool,
     pub connect_blocks: bool,
     pub rdmacm_may_stop: bool,
+    /// A device that the kernel runs has no doorbell to map.
+    pub posts_by_system_call: bool,
 }
 
 impl Corrected {
@@ -247,6 +249,7 @@ impl Corrected {
             overtakes_reads: false,
             connect_blocks: false,
             rdmacm_may_stop: false,
+            posts_by_system_call: [SOFT_ROCE, SOFT_IWARP].contains(&port.vendor_id),
         };
         for found in quirks.iter().filter(|found| found.is_applied) {
             match found.quirk.correction {

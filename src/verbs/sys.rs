@@ -69,11 +69,12 @@ pub fn last_error(call: &'static str) -> DeviceError {
 /// Judges a call that returns 0, or else an error number, its negative, or -1 with `errno` set.
 #[inline]
 pub fn check(call: &'static str, status: c_int) -> Result<(), DeviceError> {
-    match status {
-        0 => Ok(()),
-        -1 => Err(last_error(call)),
-        _ => Err(DeviceError { call, errno: status.saturating_abs() }),
-    }
+    let errno = match status {
+        0 => return Ok(()),
+        -1 => last_error(call).errno,
+        _ => status.saturating_abs(),
+    };
+    Err(DeviceError { call, errno })
 }
 
 /// Judges a call that returns an object, or else null with `errno` set.

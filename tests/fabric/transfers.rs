@@ -64,7 +64,7 @@ pub fn sends_of_every_form_arrive_in_order(options: Options) {
     const OFFSET: usize = 6;
     static TEXT: [u8; 9000] = [7; 9000];
     let mut pair = Pair::open(&options);
-    let [active, passive] = pair.connect(OWN);
+    let [mut active, passive] = pair.connect(OWN);
     let [sender, receiver] = &mut pair.ends;
     let inbox = receiver.buffers(COUNT, 9024, Access::Local);
     passive.data.post_receives(OFFSET, (0..).zip(&inbox)).unwrap();
@@ -84,7 +84,11 @@ pub fn sends_of_every_form_arrive_in_order(options: Options) {
             _ => Data::Memory { memory: &constant.memory, range: 0..bytes, inline: bytes < 64 },
         };
         let request = WorkRequest { id: id as u64, signaled, operation: Operation::Send, data };
-        active.data.post(request).unwrap();
+        match id {
+            10..50 => active.data.chain(request).unwrap(),
+            50 => active.data.chain(request).and_then(|()| active.data.post_chain()).unwrap(),
+            _ => active.data.post(request).unwrap(),
+        }
     }
     let number = passive.data.number();
     for (id, &bytes) in lengths.iter().enumerate() {

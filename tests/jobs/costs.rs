@@ -31,6 +31,16 @@ fn a_lone_message_is_one_inline_request(on: On) {
     }
 }
 
+on_beds!(a_software_device_sends_32_kib_eagerly_in_two_frames: soft_roce; full soft_iwarp);
+fn a_software_device_sends_32_kib_eagerly_in_two_frames(on: On) {
+    let [one, two, read] = [16 << 10, 32 << 10, 33 << 10].map(|bytes| {
+        let cases = Cases::new(&format!("largest={bytes} one_large_message"));
+        let summary = cases.set("use_message_coalescing=0").summary(on);
+        ["messages_sent", "sends", "gets"].map(|name| summary.total(name))
+    });
+    assert_eq!((two, one[2], read[2]), ([one[0], one[1] + 1, 0], 0, 1));
+}
+
 on_beds!(a_message_has_at_most_six_bytes_of_header: adapter; full soft_roce);
 fn a_message_has_at_most_six_bytes_of_header(on: On) {
     for case in ["ping_pong", "bursts"] {
@@ -48,7 +58,7 @@ fn the_plugin_does_not_allocate_for_each_message(on: On) {
     let output = on.run(&job).checked().unwrap();
     let counts: Vec<u64> = output.stdout.split_whitespace().map(|n| n.parse().unwrap()).collect();
     let [warming, steady] = counts[..] else { panic!("{output}") };
-    // A list may reach a new length, and the replay log grows while the peer lags. A round has 134 messages.
+    // A list may reach a new length, and the replay log grows while the peer lags. A round has 136 messages.
     assert!(warming > 64 && steady <= 32 + rounds / 20, "{output}");
 }
 

@@ -7,8 +7,8 @@ use bed::{Adapter, Bed, Job};
 
 use crate::stage::{HOST_MPI, take_turn};
 
-/// On a busy machine a rank can stall until a timer acts, which adds a few percent to a run.
-const MAX_RUNS: usize = 3;
+/// Under callgrind a rank can stall until a timer acts. That pauses coalescing in up to half of all runs.
+const MAX_RUNS: usize = 12;
 
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {

@@ -72,7 +72,7 @@ fn an_address_is_not_trusted_while_munmap_has_yet_to_report_it() {
 fn disturb_memory(on: On, mpi: &OpenMpi, seed: u32, prepare: impl Fn(Cases) -> Cases) {
     let count = if on.is_emulated() { 12 } else { 300 };
     let cases =
-        Cases::under(mpi, &format!("threads count={count} largest=262144 threads_disturb_memory"));
+        Cases::under(mpi, &format!("threads count={count} largest=294912 threads_disturb_memory"));
     let cases = cases.mca("mpi_yield_when_idle", 1).with(|job| job.env("SEED", seed.to_string()));
     assert_used(&prepare(cases).summary(on), "gets registrations");
 }

@@ -15,7 +15,7 @@ static size_t small(size_t serial) { return serial * 37 % 200; }
 
 /* Mostly small, so that coalescing and rings are in use when a larger message cuts in. */
 static size_t mixed(size_t serial) {
-    if (serial % 61 == 60) return 20000 + serial % 50000;
+    if (serial % 61 == 60) return 20000 + serial % 2 * 20000 + serial % 30000;
     return serial % 7 == 6 ? serial * 997 % 9000 : small(serial);
 }
 

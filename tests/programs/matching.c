@@ -1,9 +1,10 @@
-/* The ways to send, match and withdraw a message, each with an inline, an eager and a large one. */
+/* The ways to send, match and withdraw a message, each with an inline, an eager and a large one.
+ * On a software device, 30001 bytes go in pieces. */
 #include "cases.h"
 
 #include <sys/mman.h>
 
-static const size_t SIZES[] = {0, 24, 3000, 70001};
+static const size_t SIZES[] = {0, 24, 3000, 30001, 70001};
 enum { KINDS = LENGTH(SIZES), ROOM = 80000 };
 
 /* One message of each size in flight, tagged with its index. */

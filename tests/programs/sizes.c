@@ -27,7 +27,7 @@ CASE(sizes) {
 /* Headers shift each limit of the transport away from its power of two. */
 CASE(sizes_near_limits) {
     for (size_t bytes = 0; bytes <= 320; bytes++) pass_guarded(bytes);
-    for (size_t limit = KIB; limit <= 64 * KIB && limit <= job.largest; limit *= 4)
+    for (size_t limit = KIB; limit <= 64 * KIB && limit <= job.largest; limit *= limit < 16 * KIB ? 4 : 2)
         for (size_t bytes = limit - 64; bytes <= limit + 128; bytes++) pass_guarded(bytes);
 }
 

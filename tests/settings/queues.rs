@@ -142,12 +142,22 @@ fn a_small_send_size_lowers_a_defaulted_eager_limit() {
 }
 
 #[test]
-fn a_fast_link_lowers_only_a_defaulted_eager_limit() {
-    let limits =
-        |given: &[&str]| [25_000, 100_000].map(|it| accepted(given).module.eager_limit_at(it));
-    assert_eq!(limits(&[]), [16496, 12400]);
-    assert_eq!(limits(&["verbs_eager_limit=16496"]), [16496; 2]);
-    assert_eq!(limits(&["verbs_max_send_size=4096"]), [4096; 2]);
+fn the_device_changes_only_a_defaulted_eager_limit() {
+    let speeds = [(25_000, false), (100_000, false), (100_000, true)].map(
+        |(megabits, posts_by_system_call)| mca_btl_verbs::verbs::Speed {
+            megabits,
+            posts_by_system_call,
+        },
+    );
+    let limits = |given: &[&str]| speeds.map(|it| accepted(given).module.eager_limit_at(it));
+    assert_eq!(limits(&[]), [16496, 12400, 32880]);
+    assert_eq!(limits(&["verbs_eager_limit=16496"]), [16496; 3]);
+    assert_eq!(limits(&["verbs_max_send_size=4096"]), [4096; 3]);
+    assert_eq!(
+        speeds.map(|it| accepted(&[]).module.rndv_eager_limit_at(it)),
+        [16496, 12400, 16384]
+    );
+    assert_eq!(limits(&["verbs_receive_queues=S,64k,16"]), [16496, 12400, 16496]);
 }
 
 #[test]

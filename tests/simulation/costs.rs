@@ -60,7 +60,8 @@ fn the_core_allocates_nothing_in_steady_state() {
         let mut world = warm(Setup::new(kind, 2));
         let transfers = vec![Step::Put { to: 1, bytes: 5000 }, Step::Add { to: 1 }];
         let (small, long) = (Step::paced(1, SMALL_BYTES, 64), Step::paced(1, 9000, 64));
-        let round = [small, long, Step::burst(1, SMALL_BYTES, 256), transfers].concat();
+        let in_pieces = Step::paced(1, 32_880, 16);
+        let round = [small, long, in_pieces, Step::burst(1, SMALL_BYTES, 256), transfers].concat();
         let mut allocations_in = |rounds| {
             let before = heap::usage().allocations;
             for _ in 0..rounds {

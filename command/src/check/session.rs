@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use mca_btl_verbs::protocol::config::Config;
 use mca_btl_verbs::protocol::fault::Fault;
-use mca_btl_verbs::protocol::wire::coalesced;
 use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name, Port};
 use mca_btl_verbs::protocol::{
     Action, Client, EndpointHandle, Event, Outcome, Report, RmaOperation, Transport, pairing,
@@ -200,7 +199,7 @@ impl Session {
                 // SAFETY: a frame's view is good until it is released.
                 let payload = unsafe { window::copy(frame.payload) };
                 let keep = |message: &[u8]| self.inbox.push(message.to_vec());
-                let read = coalesced::for_each_message(frame.tag, &payload, |_| Some(keep));
+                let read = self.transport.for_each_message(&frame, &payload, |_| Some(keep));
                 read.unwrap_or_else(|error| outcome = Err(explain(error)));
                 self.transport.release(frame);
             }

@@ -14,7 +14,7 @@ pub enum Event<F: Fabric, C: Client> {
 /// The endpoint that a frame is from, which lasts as long as the transport.
 type Sender<F> = *const EndpointHandle<F>;
 
-/// One message, or several that were coalesced. It must be given to `Transport::release`.
+/// One message, several that were coalesced, or a piece of one. It must be given to `Transport::release`.
 #[must_use]
 pub struct Frame<F: Fabric> {
     pub endpoint: Sender<F>,

@@ -74,6 +74,9 @@ pub struct Btl<F: Fabric, C: Client> {
     /// The bytes that puts and gets have moved over each rail.
     pub rma_bytes: [u64; MAX_RAILS],
     pub coalescer: Coalescer,
+    /// Of the last message that went in pieces. It starts at random, so that a process which starts
+    /// again never completes a message that it had left unfinished.
+    pub piece_number: u32,
     pub slots: Slots<F, C::Cookie>,
 
     pub reports: VecDeque<Report<C>>,
@@ -113,7 +116,8 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         };
         let rails = capabilities.iter().map(|_| Rail::new(&config)).collect();
         let (host, slots) = (Some(fabric.host()), Slots::new(slots));
-        Self { rails, config, name, modex_entry, capabilities, slots, host, ..Self::default() }
+        let empty = Self { piece_number: token as u32, ..Self::default() };
+        Self { rails, config, name, modex_entry, capabilities, slots, host, ..empty }
     }
 
     pub fn host(&self) -> &F::Host {

@@ -10,6 +10,7 @@ mod completions;
 mod connecting;
 mod eviction;
 mod news;
+mod pieces;
 mod qps;
 mod recovery;
 mod rings;
@@ -27,7 +28,7 @@ use slab::Slab;
 pub use self::{
     btl::*, connecting::Needs, connecting::Want, rings::*, rma::*, routes::*, slots::*,
 };
-use self::{coalescer::*, news::News, qps::Qps, recovery::*, stream::Stream};
+use self::{coalescer::*, news::News, pieces::Pieces, qps::Qps, recovery::*, stream::Stream};
 use super::{pairing::Pair, qp::eager_rdma::RingReader, qp::*, rail::Rail, wire::*, *};
 use crate::lock::Lock;
 
@@ -114,7 +115,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// One line for the endpoint and one for each queue pair, if it is in use.
     pub fn describe(&self, btl: &mut Btl<F, C>) -> Vec<String> {
         let (rank, wanted, bytes) = (self.name.rank, self.wanted.len(), self.stream.backlog_bytes);
-        let stream = format!("{} messages queued ({bytes} bytes)", self.stream.backlog.len());
+        let stream = format!("{} messages queued ({bytes} bytes)", self.stream.queued_messages());
         let rma = format!("{} puts, gets and atomics unfinished", self.unfinished_rma(btl));
         let line = format!("rank {rank}: {stream}, {rma}, {wanted} connections wanted");
         let qps = self.qps.iter().map(Qp::describe);

@@ -17,6 +17,7 @@ pub(super) struct Stream<F: Fabric, C: Client> {
     interrupted: u8,
     /// Frames that the peer turned out to lack. They go first.
     replays: VecDeque<Replay>,
+    pieces: Pieces,
     /// A frame that takes no more messages, and goes before the backlog.
     released: Option<Coalesced>,
     /// Messages that wait in ordinary memory, each with its tag.
@@ -32,6 +33,13 @@ impl<F: Fabric, C: Client> Stream<F, C> {
         self.hold.is_some()
             || self.released.is_some()
             || self.backlog.len() + self.replays.len() > 0
+            || !self.pieces.is_empty()
+    }
+
+    /// Those that wait for a resource or a connection. A frame that is to be replayed counts as one.
+    pub fn queued_messages(&self) -> usize {
+        let released = self.released.as_ref().map_or(0, Coalesced::messages);
+        self.replays.len() + usize::from(!self.pieces.is_empty()) + released + self.backlog.len()
     }
 
     pub fn is_interrupted(&self) -> bool {
@@ -76,6 +84,7 @@ impl<F: Fabric, C: Client> Stream<F, C> {
     /// Gives up every message that has not been posted.
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome) {
         self.fast_path.lock().held = None;
+        self.pieces = Pieces::default();
         (self.hold, self.released, self.ordered_messages, self.interrupted, self.replays) =
             Default::default();
         (0..self.backlog.len()).for_each(|_| self.report_first(btl, outcome));
@@ -103,6 +112,9 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if !is_ready || self.stream.has_unposted() || self.is_due_for_reads(btl) {
             return false;
         }
+        if bytes_in(parts) > btl.config.max_message_bytes() {
+            return self.try_send_in_pieces(btl, tag, parts);
+        }
         let is_in_burst = burst > btl.config.coalescing_threshold.into();
         if is_in_burst && burst > self.threshold(btl) && self.try_hold(btl, tag, parts, earlier) {
             return true;
@@ -112,6 +124,15 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             self.grant_budget(btl, bytes_in(parts));
         }
         is_posted
+    }
+
+    #[inline(never)]
+    fn try_send_in_pieces(&mut self, btl: &mut Btl<F, C>, tag: u8, parts: Parts<'_>) -> bool {
+        let is_taken = self.stream.pieces.send(&mut self.qps, btl, (tag, parts));
+        if !self.stream.pieces.is_empty() {
+            self.schedule(btl);
+        }
+        is_taken.is_ok()
     }
 
     /// How many messages of a burst go at once. The fast path has no budget afterwards.
@@ -186,6 +207,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if self.stream.is_interrupted() || !self.stream.replays.is_empty() {
             self.post_replays(btl)?;
         }
+        self.stream.pieces.post(&mut self.qps, btl)?;
         let Some(frame) = &mut self.stream.released else { return Ok(()) };
         let (messages, message_bytes) = (frame.messages(), frame.message_bytes());
         let (tag, bytes) = frame.finish();
@@ -222,10 +244,16 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             if self.is_due_for_reads(btl) {
                 self.post_ordering_reads(btl)?;
             }
-            if !self.stream.coalesce_backlog(btl, tag) {
-                post_later(&mut self.qps, btl, (tag, 1, self.stream.backlog[0].1.parts()))?;
-                self.stream.report_first(btl, Outcome::Done);
+            if self.stream.coalesce_backlog(btl, tag) {
+                continue;
             }
+            let parts = self.stream.backlog[0].1.parts();
+            if bytes_in(parts) > btl.config.max_message_bytes() {
+                self.stream.pieces.send(&mut self.qps, btl, (tag, parts))?;
+            } else {
+                post_later(&mut self.qps, btl, (tag, 1, parts))?;
+            }
+            self.stream.report_first(btl, Outcome::Done);
         }
     }
 
@@ -250,7 +278,11 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
 /// One copy of [`post`] for all but a message that goes at once.
 #[inline(never)]
-fn post_later<F: Fabric>(qps: &mut Qps<F>, btl: &mut Btl<F, impl Client>, it: Contents) -> Posted {
+pub(super) fn post_later<F: Fabric>(
+    qps: &mut Qps<F>,
+    btl: &mut Btl<F, impl Client>,
+    it: Contents,
+) -> Posted {
     post(qps, btl, it)
 }
 

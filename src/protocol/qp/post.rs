@@ -148,7 +148,11 @@ impl<F: Fabric> Qp<F> {
             purpose != Purpose::None || is_short || is_long || queue.room_unsignaled(is_send) == 0;
         let is_read = matches!(operation, Operation::Read(_));
         let id = WorkId::Send { qp: self.id, unsignaled, is_read }.encode();
-        let result = self.handle.post(WorkRequest { id, signaled, operation, data });
+        let request = WorkRequest { id, signaled, operation, data };
+        let result = match self.outgoing.is_chaining {
+            false => self.handle.post(request),
+            true => self.handle.chain(request),
+        };
 
         rail.counters().work_requests += 1;
         rail.counters().inline_requests += u64::from(is_inline);
@@ -169,6 +173,17 @@ impl<F: Fabric> Qp<F> {
         if is_short && purpose != Purpose::NoOp {
             rail.notify(Notice::Short);
         }
+    }
+
+    /// Requests now wait for [`end_chain`](Self::end_chain), to share one call of the driver.
+    pub fn start_chain(&mut self) -> QpId {
+        self.outgoing.is_chaining = true;
+        self.id
+    }
+
+    pub fn end_chain(&mut self, rail: &mut Rail<F>) {
+        self.outgoing.is_chaining = false;
+        self.handle.post_chain().unwrap_or_else(|error| self.fail(rail, error));
     }
 
     /// Keeps a send's or a write's completion that has come before an earlier read's, and says whether

@@ -38,6 +38,7 @@ pub(super) struct Outgoing {
     /// Whether the last budget was of send buffers, and had none left.
     pub has_spent_buffers: bool,
     pub pending: VecDeque<Pending>,
+    pub is_chaining: bool,
     has_said_disconnect: bool,
     /// With when it came to that.
     eviction: Option<(Eviction, u64)>,

@@ -201,6 +201,9 @@ impl<F: Fabric> Rail<F> {
 
     /// The queue pair that has waited longest for a resource that is free, and that resource.
     pub fn next_waiter(&mut self) -> Option<(QpId, usize)> {
+        if self.waiting == 0 {
+            return None;
+        }
         let is_free = |&resource: &usize| match resource {
             CQES => self.free_cqes > 0,
             class => !self.free_lists[class].free.is_empty(),

@@ -91,6 +91,37 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         Some(data)
     }
 
+    /// Gives each message that a frame brings to the `receiver` of their tag.
+    #[inline(always)]
+    pub fn for_each_message<R: FnMut(&[u8])>(
+        &self,
+        frame: &Frame<F>,
+        payload: &[u8],
+        receiver: impl FnOnce(u8) -> Option<R>,
+    ) -> Result<(), WireError> {
+        if frame.tag == OWN_TAG {
+            cold_path();
+            return self.for_each_in_own_frame(frame.endpoint.addr(), payload, receiver);
+        }
+        coalesced::for_each_message(frame.tag, payload, receiver)
+    }
+
+    #[inline(never)]
+    fn for_each_in_own_frame<R: FnMut(&[u8])>(
+        &self,
+        sender: usize,
+        payload: &[u8],
+        receiver: impl FnOnce(u8) -> Option<R>,
+    ) -> Result<(), WireError> {
+        if payload.first() != Some(&kind::PIECE) {
+            return coalesced::for_each_message(OWN_TAG, payload, receiver);
+        }
+        let Some(message) = self.reassembly.lock().add(sender, payload)? else { return Ok(()) };
+        let outcome = coalesced::for_each_message(message.tag, message.payload(), receiver);
+        self.reassembly.lock().give_buffer(message);
+        outcome
+    }
+
     /// Gives a frame back, in any order.
     pub fn release(&self, frame: Frame<F>) {
         self.readers.end(frame.loan);

@@ -55,7 +55,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     #[inline(never)]
     fn sendi_slowly(&self, to: &EndpointHandle<F>, tag: u8, parts: Parts<'_>, burst: u64) -> bool {
         let mut data = self.data.lock();
-        let is_taken = bytes_in(parts) <= self.plan.config.max_message_bytes()
+        let is_taken = bytes_in(parts)
+            <= self.plan.config.max_message_bytes().max(piece::MAX_MESSAGE_BYTES)
             && data.try_send(to.id, tag, parts, burst);
         if !data.btl.coalescer.holders.is_empty() {
             self.has_more.store(true, Relaxed);
@@ -63,7 +64,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         is_taken
     }
 
-    /// Takes any message that the largest queue holds. It is returned if it has gone and needs no
+    /// Takes any message that the largest queue holds, or that can go in pieces. It is returned if it has gone and needs no
     /// callback, and otherwise comes back in a report.
     pub fn send(
         &self,

@@ -1,5 +1,5 @@
 //! What travels on a queue pair: a four-byte header, then a message, several coalesced
-//! messages or a control message.
+//! messages, a piece of a message or a control message.
 //!
 //! In every buffer the payload starts at [`PAYLOAD_OFFSET`], since Open MPI reads its headers as
 //! aligned structures. A SEND starts with the header, just before that.
@@ -87,6 +87,7 @@ pub mod kind {
     pub const ATOMIC_REPLY: u8 = 8;
     pub const EVICT: u8 = 9;
     pub const MORE_RECEIVES: u8 = 10;
+    pub const PIECE: u8 = 11;
 }
 
 /// A ring that the receiver has set aside for one sender.
@@ -176,7 +177,7 @@ impl Received {
         let payload_bytes = payload_bytes.ok_or(WireError::Bad("frame length"))?;
         let header = Header::decode(memory.array(HEADER_OFFSET));
         if (header.tag, payload_bytes) == (OWN_TAG, CONTROL_BYTES)
-            && memory.array(PAYLOAD_OFFSET) != [kind::COALESCED]
+            && !matches!(memory.array(PAYLOAD_OFFSET), [kind::COALESCED | kind::PIECE])
         {
             return Control::decode(memory.array(PAYLOAD_OFFSET)).map(Self::Control);
         }

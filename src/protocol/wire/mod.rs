@@ -5,6 +5,7 @@ pub mod count;
 pub mod frame;
 pub mod handshake;
 pub mod modex;
+pub mod piece;
 pub mod record;
 
 use std::ops::Range;
@@ -15,7 +16,7 @@ pub use self::{count::*, frame::*, handshake::*};
 
 /// Changes with any layout or rule that two processes must share. It is the first byte of a modex
 /// entry and of a handshake's private data in every version.
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 
 /// Bytes from a peer that break the protocol.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]

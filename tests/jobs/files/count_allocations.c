@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BURST = 64, LARGEST_BYTES = 20000 };
+enum { BURST = 64, LARGEST_BYTES = 40000 };
 
 void *__libc_malloc(size_t);
 void *__libc_calloc(size_t, size_t);
@@ -52,11 +52,12 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int phase = 0; phase < 2; phase++) {
-        /* Inline, coalesced, through a registered buffer, and by RDMA. */
+        /* Inline, coalesced, through a registered buffer, in pieces on a software device, and by RDMA. */
         for (int round = 0; round < atoi(argv[1]); round++) {
             exchange(rank, 1, 8);
             exchange(rank, BURST, 8);
             exchange(rank, 1, 4000);
+            exchange(rank, 1, 20000);
             exchange(rank, 1, LARGEST_BYTES);
         }
         counts[phase] = allocations;

@@ -10,8 +10,6 @@ use mca_btl_verbs::protocol::{
     Action, Client, EndpointHandle, Event, Frame, Message, Outcome, Report, RmaOperation,
 };
 
-use mca_btl_verbs::protocol::wire::coalesced;
-
 use super::World;
 use super::fabric::Simulated;
 use super::heap::Scope;
@@ -326,10 +324,11 @@ impl World {
         let endpoint = unsafe { &*frame.endpoint };
         let (from, contents) = (endpoint.name.rank as usize, frame.payload.contents());
         let is_ordered = self.ranks[rank].setup.config.queues.len() == 1;
+        let transport = self.ranks[rank].transport.clone().expect("the rank is running");
         let mut callbacks = Vec::new();
         let (is_forged, ledger, found) =
             (self.is_forged(from, rank), &mut self.ledger, &mut callbacks);
-        let outcome = coalesced::for_each_message(frame.tag, &contents, |tag| {
+        let outcome = transport.for_each_message(&frame, &contents, |tag| {
             Some(move |bytes: &[u8]| {
                 if !is_forged {
                     ledger.receive((from, rank), tag, bytes, is_ordered);

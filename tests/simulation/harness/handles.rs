@@ -150,6 +150,17 @@ impl fabric::QueuePair<Simulated> for Handle<QueuePair> {
         loans.sends.push_back((signaled, lease));
         outcome
     }
+
+    /// The model takes each request at once. The host checks that the chain is posted.
+    fn chain(&mut self, request: WorkRequest<'_, Simulated>) -> Result<(), DeviceError> {
+        self.0.host.is_chaining.set(true);
+        self.post(request)
+    }
+
+    fn post_chain(&mut self) -> Result<(), DeviceError> {
+        self.0.host.is_chaining.set(false);
+        Ok(())
+    }
 }
 
 pub struct Cq {

@@ -94,6 +94,8 @@ pub struct Host {
     pub work: Cell<Work>,
     /// The time that its posts have taken.
     pub posting_ns: Cell<u64>,
+    /// Whether requests have been chained, and not yet posted.
+    pub is_chaining: Cell<bool>,
     /// Whether every post of a receive fails.
     pub refuses_receives: Cell<bool>,
     /// Whether the next completion is lost.
@@ -146,6 +148,7 @@ impl Host {
             requests: Cell::new(0),
             atomic_words: RefCell::default(),
             posting_ns: Cell::default(),
+            is_chaining: Cell::default(),
             work: Cell::default(),
             refuses_receives: Cell::default(),
             loses_a_completion: Cell::default(),
@@ -222,6 +225,7 @@ impl Host {
     /// After anything has run here: fails on a broken rule, and passes on the devices' events.
     pub fn attend(&self) {
         assert_eq!(self.complaint.get(), None, "rank {}", self.rank);
+        assert!(!self.is_chaining.get(), "rank {} has left a chain unposted", self.rank);
         for (index, rail) in self.rails.iter().enumerate() {
             let rail = &mut *rail.borrow_mut();
             if rail.device.has_work() {

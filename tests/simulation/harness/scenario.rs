@@ -6,6 +6,7 @@ use device_model::Profile;
 use mca_btl_verbs::protocol::config::{Config, EagerRdma, QueueSpec, Sharing};
 use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::Fault;
+use mca_btl_verbs::protocol::wire::piece;
 
 use super::{
     Break, Cut, Habits, Kind, RailSetup, Random, RankSetup, Setup, Step, Weather, World, tag,
@@ -50,6 +51,8 @@ pub fn run(seed: u64) {
     let mut world = World::new(&setup);
     let ranks = setup.ranks.len();
     let largest = setup.ranks[0].config.max_message_bytes();
+    let in_pieces = (4 * largest).min(piece::MAX_MESSAGE_BYTES).max(largest);
+    let longest = if seed % 3 == 1 { in_pieces } else { largest };
     let (leaves_early, bursts) = (random.percent(30), random.within(1..=1 + 24 / ranks));
     let stayers = if leaves_early { random.within(1..=ranks - 1) } else { ranks };
     // Sending to a rank that has left is the program's error, and may be reported.
@@ -60,7 +63,7 @@ pub fn run(seed: u64) {
             if has_long_runs && random.percent(30) {
                 world.plan(rank, draw_long_run(random, targets, largest));
             }
-            world.plan(rank, draw_burst(random, targets, largest, leaves_early));
+            world.plan(rank, draw_burst(random, targets, longest, leaves_early));
         }
         world.plan(rank, (rank >= stayers).then_some(Step::Close));
     }

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use mca_btl_verbs::protocol::Count;
 use mca_btl_verbs::protocol::eager_rdma::{self, RingReader};
 use mca_btl_verbs::protocol::fabric::{Buffer, Remote};
 use mca_btl_verbs::protocol::pairing;
 use mca_btl_verbs::protocol::wire::frame::{Control, Header, OWN_TAG};
 use mca_btl_verbs::protocol::wire::handshake::CmMessage;
 use mca_btl_verbs::protocol::wire::modex::{ModexEntry, Name};
-use mca_btl_verbs::protocol::wire::{Bytes, coalesced};
+use mca_btl_verbs::protocol::wire::{Bytes, WireError, coalesced};
+use mca_btl_verbs::protocol::{Count, Reassembly};
 use mca_btl_verbs::settings::{parse_receive_queues, receive_queues_text};
 
 pub const RING_BYTES: usize = 4096;
@@ -90,6 +90,17 @@ pub fn coalesced(bytes: &[u8]) -> bool {
         Some(check)
     });
     outcome.inspect(|()| assert!(bytes.len() - end < 8)).is_ok()
+}
+
+/// Takes a piece twice, so that the second meets a partial message.
+pub fn piece(bytes: &[u8]) -> bool {
+    let mut reassembly = Reassembly::default();
+    let mut add = || {
+        let whole = reassembly.add(0, bytes)?;
+        assert!(whole.is_none_or(|it| it.tag != OWN_TAG && it.payload().len() <= 2 * bytes.len()));
+        Ok::<_, WireError>(())
+    };
+    add().inspect(|()| _ = add()).is_ok()
 }
 
 /// Reads a ring that starts with these bytes.

@@ -2,6 +2,7 @@
 
 mod checks;
 
+use mca_btl_verbs::protocol::Reassembly;
 use mca_btl_verbs::protocol::eager_rdma::{self, RingReader, RingWriter};
 use mca_btl_verbs::protocol::fabric::{Atomic, Buffer, Remote};
 use mca_btl_verbs::protocol::wire::coalesced::{self, Coalesced};
@@ -10,7 +11,7 @@ use mca_btl_verbs::protocol::wire::frame::{
 };
 use mca_btl_verbs::protocol::wire::handshake::{CmKind, CmMessage, QpInfo};
 use mca_btl_verbs::protocol::wire::modex::ModexEntry;
-use mca_btl_verbs::protocol::wire::{VERSION, WireError, record};
+use mca_btl_verbs::protocol::wire::{VERSION, WireError, piece, record};
 
 use self::checks::{Plain, RING_BYTES};
 use crate::harness::{Kind, RailSetup, Random};
@@ -145,6 +146,36 @@ fn coalesced_frames_read_back_or_are_refused() {
         bytes.to_vec()
     };
     assert_robust(draw, checks::coalesced);
+}
+
+#[test]
+fn pieces_make_their_messages_in_any_order_or_are_refused() {
+    let draw = |random: &mut Random| {
+        let frame_bytes = random.within(32..=300);
+        let (mut pieces, mut messages) = (Vec::new(), Vec::new());
+        for (sender, number) in [(0, 5), (0, 6), (1, 5)] {
+            let parts = [noise(random, 600), [noise(random, 600), vec![1]].concat()];
+            let cut = piece::cut((7, number), [&parts[0], &parts[1]], frame_bytes);
+            pieces.extend(cut.map(|piece| (sender, piece.parts().concat())));
+            messages.push((sender, parts.concat()));
+        }
+        let (mut reassembly, mut read, first) =
+            (Reassembly::default(), vec![], pieces[0].1.clone());
+        while !pieces.is_empty() {
+            let (sender, piece) = pieces.swap_remove(random.below(pieces.len()));
+            assert!(piece.len() <= frame_bytes);
+            if let Some(message) = reassembly.add(sender, &piece).unwrap() {
+                assert_eq!((message.tag, message.payload().as_ptr().addr() % 8), (7, 0));
+                read.push((sender, message.payload().to_vec()));
+                reassembly.give_buffer(message);
+            }
+        }
+        read.sort();
+        messages.sort();
+        assert_eq!(read, messages);
+        first
+    };
+    assert_robust(draw, checks::piece);
 }
 
 /// A ring's memory after these records have been written to it.
