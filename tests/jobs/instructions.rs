@@ -7,15 +7,15 @@ use bed::{Adapter, Bed, Job};
 
 use crate::stage::{HOST_MPI, take_turn};
 
-/// Under callgrind a rank can stall until a timer acts. That pauses coalescing in up to half of all runs.
-const MAX_RUNS: usize = 12;
+/// On a busy machine a rank can stall until a timer acts, which adds to a run.
+const MAX_RUNS: usize = 6;
 
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [490, 432],
-        Case::Burst => [190, 190],
-        Case::Idle => [108, 108],
+        Case::Lone => [490, 436],
+        Case::Burst => [200, 190],
+        Case::Idle => [110, 110],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
         // Through a ring, the count is 1,000 or 1,230, as its credits happen to end budgets.

@@ -166,7 +166,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     #[inline(never)]
     fn release_held(&mut self) {
         while let Some(id) = self.btl.coalescer.holders.pop() {
-            self.endpoints.get(id).release_held(&mut self.btl);
+            self.endpoints.get(id).end_burst(&mut self.btl);
         }
         self.settle();
     }

@@ -169,9 +169,20 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         true
     }
 
+    /// Releases the held frame, and leaves a budget for the first message of the next burst.
+    pub fn end_burst(&mut self, btl: &mut Btl<F, C>) {
+        let had_hold = self.stream.hold.is_some();
+        self.release_held(btl);
+        if had_hold && !self.stream.has_unposted() {
+            let (max_burst, max_bytes) = (self.threshold(btl), btl.config.queues[0].message_bytes);
+            let Ok(first) = self.qps.open(Role::FIRST) else { return };
+            first.grant_budget(btl.rail(first.id()), max_bytes, max_burst);
+        }
+    }
+
     /// Ends the hold, if there is one, and posts its frame as soon as that can be done.
     #[inline(never)]
-    pub fn release_held(&mut self, btl: &mut Btl<F, C>) {
+    fn release_held(&mut self, btl: &mut Btl<F, C>) {
         let Some(hold) = self.stream.hold.take() else { return };
         let frame = self.stream.fast_path.lock().held.take().expect("a hold has its frame");
         let (messages, end_ns) = (frame.messages(), btl.host().now_ns());

@@ -11,6 +11,7 @@ pub const MAX_MESSAGE_BYTES: usize = 2048 + 96;
 pub const MAX_MESSAGES: usize = 512;
 const MAX_FRAME_BYTES: usize = 16 << 10;
 const LENGTH_BYTES: usize = 2;
+const MAX_ENTRY_BYTES: usize = LENGTH_BYTES + MAX_MESSAGE_BYTES;
 const COUNT_OFFSET: usize = 2;
 /// What precedes the first length.
 const HEAD_BYTES: usize = 6;
@@ -27,8 +28,8 @@ pub fn stride_bytes(message_bytes: usize) -> usize {
 
 /// A frame that is being filled, in ordinary memory.
 pub struct Coalesced {
-    /// With slack, so that a short write needs no check of its index.
-    frame: Box<[u8; MAX_FRAME_BYTES + 64]>,
+    /// With slack, so that a write needs no check of its index.
+    frame: Box<[u8; MAX_FRAME_BYTES + MAX_ENTRY_BYTES]>,
     max_bytes: usize,
     filled_bytes: usize,
     message_bytes: usize,
@@ -66,10 +67,9 @@ impl Coalesced {
         }
         (self.filled_bytes, self.message_bytes, self.messages) =
             (end, self.message_bytes + bytes, self.messages + 1);
-        let start = start % MAX_FRAME_BYTES;
-        self.frame.write(start, &(bytes as u16).to_le_bytes());
-        self.frame.write(start + LENGTH_BYTES, parts[0]);
-        self.frame.write((start + parts[0].len()) % MAX_FRAME_BYTES + LENGTH_BYTES, parts[1]);
+        let entry = &mut self.frame[start % MAX_FRAME_BYTES..][..MAX_ENTRY_BYTES];
+        entry.write(0, &(bytes as u16).to_le_bytes());
+        entry.write_parts(LENGTH_BYTES, parts);
         true
     }
 

@@ -24,6 +24,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
@@ -36,6 +38,30 @@ static MPI_Win window;
 static int64_t word;
 /* How often each rank has come to `meet`. Null while a connection may still need both in MPI. */
 static atomic_uint *arrivals;
+
+/* When the clock began to run slow, or 0. */
+static _Atomic int64_t slow_since_ns;
+
+/* Callgrind stretches every delay, and stalls to translate code. A transport that adapts to the
+ * time would not take the paths that it takes at full speed, so it gets a clock as slow as itself. */
+int clock_gettime(clockid_t clock, struct timespec *now)
+{
+    enum { SLOWDOWN = 500, SECOND_NS = 1000000000 };
+    int64_t since_ns = slow_since_ns;
+    int status = (int)syscall(SYS_clock_gettime, clock, now);
+    if (status == 0 && clock == CLOCK_MONOTONIC && since_ns != 0) {
+        int64_t ns = since_ns + (now->tv_sec * SECOND_NS + now->tv_nsec - since_ns) / SLOWDOWN;
+        *now = (struct timespec){ns / SECOND_NS, ns % SECOND_NS};
+    }
+    return status;
+}
+
+static void slow_the_clock(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    slow_since_ns = now.tv_sec * 1000000000 + now.tv_nsec;
+}
 
 static _Noreturn void fail(const char *problem, const char *word)
 {
@@ -220,6 +246,7 @@ int main(int argc, char **argv)
     }
     peer = 1 - rank;
 
+    slow_the_clock();
     /* Rings and pools come into being only once there is traffic. */
     repeat(burst, WARM_UP_MESSAGES / BURST_MESSAGES);
     repeat(lone_and_long, WARM_UP_LONG_MESSAGES);
@@ -248,5 +275,6 @@ int main(int argc, char **argv)
         }
     }
     CALLGRIND_STOP_INSTRUMENTATION;
+    slow_since_ns = 0;
     return MPI_Finalize();
 }
