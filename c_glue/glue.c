@@ -32,6 +32,7 @@
 #define opal_process_info VARIABLE(opal_process_info)
 
 bool *glue_uses_threads;
+static const bool *yield_when_idle;
 GlueHooks glue_hooks;
 static void *libmpi = RTLD_DEFAULT;
 mca_btl_active_message_callback_t *glue_triggers;
@@ -58,6 +59,7 @@ const char *glue_attach(const GlueHooks *offered)
     open_loaded("open-pal.so", RTLD_GLOBAL);
     libmpi = open_loaded(OPAL_MAJOR_VERSION >= 6 ? "/libopen_mpi.so" : "/libmpi.so", RTLD_LOCAL);
     glue_uses_threads = dlsym(RTLD_DEFAULT, "opal_uses_threads");
+    yield_when_idle = dlsym(RTLD_DEFAULT, "opal_progress_yield_when_idle");
     glue_triggers = dlsym(RTLD_DEFAULT, "mca_btl_base_active_message_trigger");
     return dlsym(RTLD_DEFAULT, "opal_version_string");
 }
@@ -176,6 +178,11 @@ GlueRuntime glue_runtime(void)
         .is_single_threaded = !opal_uses_threads && 0 == integer_or("ompi_mpi_thread_provided", -1),
         .is_finalizing = PAST_COMM_SELF_DESTRUCT == state,
         .is_finalized = 0 == integer_or("ompi_instance_count", FINALIZE_COMPLETED != state)};
+}
+
+bool glue_yields_when_idle(void)
+{
+    return NULL != yield_when_idle && *yield_when_idle;
 }
 
 void glue_poll_often(int (*progress)(void))

@@ -68,6 +68,7 @@ void glue_register_counter(const mca_base_component_t *component, const char *na
 int glue_verbosity(void);
 GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
+bool glue_yields_when_idle(void);
 void glue_poll_often(int (*progress)(void));
 
 /* Whether Open MPI has loaded another BTL component, and a way to keep that from starting. */

@@ -6,6 +6,7 @@ use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::sys::{self, RawHandle};
+use super::yielding::LongMessage;
 use crate::lock::Lock;
 use crate::rcache::{Access, Charge, Entry, Keys, pages_of};
 
@@ -81,6 +82,7 @@ pub struct Handle {
     pub purpose: Purpose,
     pub address: usize,
     pub entry: Arc<Entry>,
+    pub long_message: Option<LongMessage>,
     /// Empty unless the buffer is on an accelerator.
     host_copy: Vec<u8>,
     own_pages: Lock<VecDeque<(usize, Arc<Entry>)>>,
@@ -91,7 +93,8 @@ impl Handle {
     /// `host_copy` is what has been registered, if `address` itself has not.
     pub fn new(purpose: Purpose, address: usize, entry: Arc<Entry>, host_copy: Vec<u8>) -> Self {
         let public = Public { keys: entry.remote_keys, max_put_bytes: u64::MAX };
-        Self { public, purpose, address, entry, host_copy, own_pages: Lock::default() }
+        let (long_message, own_pages) = Default::default();
+        Self { public, purpose, address, entry, long_message, host_copy, own_pages }
     }
 
     /// # Safety

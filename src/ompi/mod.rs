@@ -41,6 +41,7 @@ mod stop;
 mod sys;
 mod threads;
 mod truncation;
+mod yielding;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

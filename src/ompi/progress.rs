@@ -5,7 +5,7 @@ use std::{ffi::c_int, slice};
 use super::state::{OpenMpi, State};
 use super::{
     descriptor::Descriptor, explain, fault_tolerance::is_cancelled, fault_tolerance::is_dead,
-    guard, modex, report, sys,
+    guard, modex, report, sys, yielding::POLLS_PER_YIELD,
 };
 use crate::protocol::{EndpointId, Event, Failure, Fault, Frame, Message, Name, Outcome, Report};
 use crate::verbs::Verbs;
@@ -19,16 +19,10 @@ const RENDEZVOUS_TAG: u8 = sys::MCA_BTL_TAG_PML as u8 + 2;
 pub extern "C" fn progress() -> c_int {
     // SAFETY: no thread is in progress while another finalizes.
     let Some(state) = (unsafe { State::if_started() }) else { return 0 };
-    guard(|| {
-        state.transport.poll(
-            #[inline(always)]
-            |event| match event {
-                Event::Frame(frame) => state.deliver(frame),
-                Event::Report(Report::Rma(callback, outcome)) => callback.call(status_of(outcome)),
-                Event::Report(other) => state.report(other),
-            },
-        ) as c_int
-    })
+    guard(|| match state.poll() {
+        0 if state.yielding.has_long_message() => state.poll_before_yield(),
+        events => events,
+    }) as c_int
 }
 
 fn status_of(outcome: Outcome) -> c_int {
@@ -36,6 +30,26 @@ fn status_of(outcome: Outcome) -> c_int {
 }
 
 impl State {
+    #[inline(always)]
+    fn poll(&self) -> usize {
+        self.transport.poll(
+            #[inline(always)]
+            |event| match event {
+                Event::Frame(frame) => self.deliver(frame),
+                Event::Report(Report::Rma(callback, outcome)) => callback.call(status_of(outcome)),
+                Event::Report(other) => self.report(other),
+            },
+        )
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_before_yield(&self) -> usize {
+        // SAFETY: it only reads a variable, and makes do without it.
+        let polls = if unsafe { sys::glue_yields_when_idle() } { POLLS_PER_YIELD } else { 0 };
+        (0..polls).map(|_| self.poll()).find(|&events| events > 0).unwrap_or(0)
+    }
+
     #[inline(always)]
     fn deliver(&self, frame: Frame<Verbs>) {
         let endpoint = frame.endpoint.cast_mut().cast();

@@ -39,7 +39,9 @@ pub unsafe extern "C" fn register_mem(
             _ => false,
         };
         let handle = if must_copy { None } else { state.register(request, is_on_accelerator) };
-        handle.map_or(ptr::null_mut(), |handle| state.registrations.handles.lend(handle))
+        let Some(mut handle) = handle else { return ptr::null_mut() };
+        handle.long_message = state.yielding.note_registration(request.purpose, bytes);
+        state.registrations.handles.lend(handle)
     })
 }
 

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Once};
 
 use super::{cache::Registrations, guard, helper, modex, module, parameters, report};
-use super::{state::State, stop, sys};
+use super::{state::State, stop, sys, yielding::Yielding};
 use crate::protocol::Transport;
 use crate::settings::{self, Settings};
 use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
@@ -43,6 +43,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     let state = Arc::new(State {
         transport,
         registrations,
+        yielding: Yielding::new(speed),
         descriptors,
         on_error,
         added,

@@ -7,7 +7,7 @@ use std::{ptr, sync::Arc};
 use rustc_hash::FxHashSet;
 
 use super::descriptor::{Descriptor, FreeList};
-use super::{cache::Registrations, callback::Callback, sys};
+use super::{cache::Registrations, callback::Callback, sys, yielding::Yielding};
 use crate::protocol::{Client, Counters, EndpointId, Transport};
 use crate::{lock::Lock, settings::Settings, verbs::Verbs};
 
@@ -22,6 +22,7 @@ pub struct State {
     /// Queue pairs go first, so that nothing can touch the memory that the cache then unpins.
     pub transport: Transport<Verbs, OpenMpi>,
     pub registrations: Registrations,
+    pub yielding: Yielding,
     pub descriptors: Lock<FreeList>,
     pub on_error: Lock<sys::ErrorFn>,
     /// The processes of other jobs that Open MPI has added, and so holds a reference to.
