@@ -12,7 +12,7 @@ use crate::verbs::Speed;
 pub const POLLS_PER_YIELD: usize = 1000;
 const LONG_MESSAGE_BYTES: usize = 512 << 10;
 
-/// Held while a long message is being sent or received.
+/// Held while a long message is being received.
 pub struct LongMessage(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
 pub struct Yielding {
@@ -25,10 +25,10 @@ impl Yielding {
         Self { is_software_device: speed.posts_by_system_call, long_messages: Arc::default() }
     }
 
-    /// ob1 has a buffer registered for just as long as its message is under way.
+    /// ob1 has a receive registered for just as long as it gets the data. A send is registered before
+    /// it is matched, which can be for any time.
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
-        let is_message = matches!(purpose, Purpose::Send | Purpose::Receive);
-        (self.is_software_device && is_message && bytes >= LONG_MESSAGE_BYTES)
+        (self.is_software_device && purpose == Purpose::Receive && bytes >= LONG_MESSAGE_BYTES)
             .then(|| LongMessage(Arc::clone(&self.long_messages)))
     }
 
@@ -44,8 +44,8 @@ mod tests {
     #[test]
     fn only_a_long_message_on_a_software_device_delays_yields_and_only_while_it_lasts() {
         for (posts_by_system_call, purpose, bytes, delays) in [
-            (true, Purpose::Send, 512 << 10, true),
-            (true, Purpose::Receive, 1 << 30, true),
+            (true, Purpose::Receive, 512 << 10, true),
+            (true, Purpose::Send, 1 << 30, false),
             (true, Purpose::Receive, 256 << 10, false),
             (true, Purpose::Window, 1 << 30, false),
             (false, Purpose::Receive, 1 << 30, false),

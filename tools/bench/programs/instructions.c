@@ -246,7 +246,10 @@ int main(int argc, char **argv)
     }
     peer = 1 - rank;
 
+    /* Connecting may need timers. */
+    MPI_Barrier(MPI_COMM_WORLD);
     slow_the_clock();
+
     /* Rings and pools come into being only once there is traffic. */
     repeat(burst, WARM_UP_MESSAGES / BURST_MESSAGES);
     repeat(lone_and_long, WARM_UP_LONG_MESSAGES);
