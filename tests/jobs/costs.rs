@@ -53,7 +53,7 @@ fn a_message_has_at_most_six_bytes_of_header(on: On) {
 on_beds!(the_plugin_does_not_allocate_for_each_message: adapter; full soft_roce);
 fn the_plugin_does_not_allocate_for_each_message(on: On) {
     let source = bed::workspace().join("tests/jobs/files/count_allocations.c");
-    let rounds = if on.is_emulated() { 50 } else { 2000 };
+    let rounds = if on.is_emulated() { 150 } else { 2000 };
     let job = Job::new(&HOST_MPI, HOST_MPI.compile(&[source]).unwrap()).arg(rounds.to_string());
     let output = on.run(&job).checked().unwrap();
     let counts: Vec<u64> = output.stdout.split_whitespace().map(|n| n.parse().unwrap()).collect();
