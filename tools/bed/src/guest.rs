@@ -37,9 +37,13 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu max,-avx,-avx2 -nodefaults -
                        -no-reboot -nic none -device virtio-serial";
 
 /// `guest-setup.sh` starts the other CPUs, and says why.
+///
+/// QEMU 7's `cmpxchg16b` can leave any bits in the flags, so the kernel does without it. Its allocator
+/// would otherwise turn interrupts on under a lock now and then, and corrupt its lists.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off maxcpus=1 \
                               tsc=reliable clocksource=tsc no_timer_check cryptomgr.notests \
-                              init_on_alloc=0 norandmaps nokaslr audit=0 lsm=capability";
+                              init_on_alloc=0 norandmaps nokaslr audit=0 lsm=capability \
+                              clearcpuid=cx16";
 
 /// A guest reads the host's time-stamp counter. Left to calibrate that on a busy host, its kernel can
 /// end up with a clock that runs many times too fast.

@@ -90,6 +90,13 @@ fn a_guest_outlives_its_kernel_patching_itself() -> Result<()> {
 }
 
 #[test]
+fn a_guests_kernel_does_without_cmpxchg16b() -> Result<()> {
+    let features = GUEST.shell(Host::First, "grep ^flags /proc/cpuinfo")?;
+    assert!(features.contains(" cx8 ") && !features.contains(" cx16 "), "{features}");
+    Ok(())
+}
+
+#[test]
 fn a_guests_writes_reach_the_host_only_in_a_fresh_directory() -> Result<()> {
     let (shared, private) = (GUEST.fresh_directory()?, tempfile::tempdir()?);
     let files = [shared.join("file"), private.path().join("file")];
