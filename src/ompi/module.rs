@@ -30,23 +30,21 @@ pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, sp
     module.btl_send = Some(send::send);
     module.btl_sendi = Some(send::sendi);
     module.btl_dump = Some(dump);
-    describe_limits(&mut module, state);
+    describe_limits(&mut module, state, speed);
     describe_one_sided(&mut module, settings, plan);
     // SAFETY: Open MPI has no module of ours at this point, and nothing else touches it.
     unsafe { sys::module().write(module) };
 }
 
-fn describe_limits(module: &mut Module, state: &State) {
+fn describe_limits(module: &mut Module, state: &State, speed: Speed) {
     let (settings, plan) = (&state.settings.module, &state.transport.plan);
     module.btl_rdma_pipeline_send_length = settings.rdma_pipeline_send_length;
     // With puts alone, ob1 never finishes a truncated receive that takes several. 0 is no limit.
     module.btl_rdma_pipeline_frag_size =
         if settings.get { settings.rdma_pipeline_frag_size } else { 0 };
     // ob1's put pipeline cannot copy when a registration fails, so it is used only on request.
-    let least_bytes = state.registrations.receives.and(settings.min_rdma_pipeline_size);
-    module.btl_min_rdma_pipeline_size = least_bytes
-        .unwrap_or(usize::MAX)
-        .max(module.btl_eager_limit + settings.rdma_pipeline_send_length);
+    let least_bytes = state.registrations.receives.and(settings.min_rdma_pipeline_size_at(speed));
+    module.btl_min_rdma_pipeline_size = least_bytes.unwrap_or(usize::MAX);
     if least_bytes.is_some() {
         // For a truncated receive ob1 would send these bytes twice, and so finish the send too early.
         module.btl_rndv_eager_limit = 0;

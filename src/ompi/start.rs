@@ -37,6 +37,9 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         let queues = settings::receive_queues_text(&plan.config.queues);
         format!("receive queues as fitted to the device and the memlock limit: {queues}")
     });
+    report::verbose(|| {
+        format!("eager limit on this device: {}", settings.module.eager_limit_at(speed))
+    });
     let registrations = Registrations::new(for_cache, plan, parameters::leave_pinned());
     report::verbose(|| format!("registration cache: {}", registrations.describe()));
     let (descriptors, on_error, added, is_stopped) = Default::default();

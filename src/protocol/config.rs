@@ -14,8 +14,9 @@ pub const MESSAGE_BYTES_RANGE: RangeInclusive<usize> = 32..=4 << 20;
 pub const RING_BYTES_RANGE: RangeInclusive<usize> = 4096..=1 << 20;
 /// Half of them are for requests of this process's own, and a connection to itself takes two.
 pub const MIN_CONNECTIONS: usize = 4;
-/// 16 KiB of user data, behind any of ob1's headers.
-pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + 112;
+/// Room for any of ob1's headers.
+pub const OB1_HEADER_BYTES: usize = 112;
+pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + OB1_HEADER_BYTES;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {

@@ -268,6 +268,13 @@ pub enum Data<'a, F: Fabric> {
     Memory { memory: &'a F::Memory, range: Range<usize>, inline: bool },
 }
 
+impl<F: Fabric> Data<'_, F> {
+    #[inline(always)]
+    pub fn is_inline(&self) -> bool {
+        matches!(self, Self::Inline(_) | Self::Memory { inline: true, .. })
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
     pub id: u64,

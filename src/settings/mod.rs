@@ -23,7 +23,7 @@ pub use names::{
 pub use queues::{QueueError, parse_receive_queues, receive_queues_text};
 pub use table::{PARAMETERS, Parameter};
 
-use crate::protocol::config::{Config, DEFAULT_MESSAGE_BYTES};
+use crate::protocol::config::{Config, DEFAULT_MESSAGE_BYTES, OB1_HEADER_BYTES};
 use crate::verbs::{Options, Speed};
 use table::{Draft, RIVALS};
 
@@ -120,10 +120,16 @@ impl ModuleSettings {
         // Below the eager limit ob1 adds its header on top, and a first fragment should be one frame.
         let is_in_pieces = eager_limit > self.max_send_size;
         self.rndv_eager_limit.min(if is_in_pieces {
-            self.max_send_size - sizes::HEADER_BYTES
+            self.max_send_size - OB1_HEADER_BYTES
         } else {
             eager_limit
         })
+    }
+
+    pub fn min_rdma_pipeline_size_at(&self, speed: Speed) -> Option<usize> {
+        // ob1 subtracts these two from a pipelined message's length.
+        let copied_bytes = self.eager_limit_at(speed) + self.rdma_pipeline_send_length;
+        self.min_rdma_pipeline_size.map(|bytes| bytes.max(copied_bytes))
     }
 
     /// The most that a descriptor may hold.

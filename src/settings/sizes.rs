@@ -1,18 +1,16 @@
 //! Makes the message limits and the receive queues agree with each other and with ob1.
 
 use super::ModuleSettings;
-use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
+use crate::protocol::config::{DEFAULT_MESSAGE_BYTES, OB1_HEADER_BYTES, QueueSpec};
 
 /// ob1 refuses an eager limit below its largest header: 56 bytes in 4.1, and more in 5.0.
 pub const MIN_EAGER_LIMIT: usize = 96;
-/// Room for any of ob1's headers.
-pub const HEADER_BYTES: usize = 112;
 /// From here up, the link moves a message about as fast as a core copies it.
 pub const FAST_LINK_MEGABITS: u32 = 100_000;
 /// Past this, two copies cost more there than a rendezvous.
-pub const FAST_LINK_EAGER_LIMIT: usize = (12 << 10) + HEADER_BYTES;
+pub const FAST_LINK_EAGER_LIMIT: usize = (12 << 10) + OB1_HEADER_BYTES;
 /// It goes in two pieces. Where a post is a system call, they cost less than a rendezvous.
-pub const SYSTEM_CALL_EAGER_LIMIT: usize = (32 << 10) + HEADER_BYTES;
+pub const SYSTEM_CALL_EAGER_LIMIT: usize = (32 << 10) + OB1_HEADER_BYTES;
 /// Holds any of ob1's control messages, with a registration handle behind it.
 pub const MIN_SEND_SIZE: usize = 128;
 
@@ -51,10 +49,6 @@ impl Sizes {
             if is_default { SYSTEM_CALL_EAGER_LIMIT } else { eager_limit };
         module.rndv_eager_limit = self.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit);
         module.max_send_size = send_size.max(eager_limit);
-        // ob1 subtracts these two from a pipelined message's length.
-        let least_pipelined = eager_limit + module.rdma_pipeline_send_length;
-        module.min_rdma_pipeline_size =
-            module.min_rdma_pipeline_size.map(|bytes| bytes.max(least_pipelined));
         Ok(self.queues.unwrap_or_else(|| vec![QueueSpec::default_for(module.max_send_size)]))
     }
 }

@@ -93,7 +93,7 @@ impl fabric::QueuePair<Verbs> for QueuePair {
     #[inline(never)]
     fn chain(&mut self, request: WorkRequest<'_, Verbs>) -> Result<(), DeviceError> {
         // Inline bytes last only as long as this call.
-        if is_inline(&request) {
+        if request.data.is_inline() {
             return self.post_chain().and_then(|()| self.post(request));
         }
         let (mut work, entry) = (MaybeUninit::uninit(), self.entry_of(&request));
@@ -115,10 +115,6 @@ impl fabric::QueuePair<Verbs> for QueuePair {
     }
 }
 
-fn is_inline(request: &WorkRequest<'_, Verbs>) -> bool {
-    matches!(request.data, Data::Inline(_) | Data::Memory { inline: true, .. })
-}
-
 /// Writes the fields that the opcode uses, but for those of [`link`].
 #[inline(always)]
 fn describe(work: &mut MaybeUninit<ibv_send_wr>, request: &WorkRequest<'_, Verbs>) {
@@ -128,7 +124,7 @@ fn describe(work: &mut MaybeUninit<ibv_send_wr>, request: &WorkRequest<'_, Verbs
     unsafe {
         ((*work).wr_id, (*work).num_sge) = (request.id, 1);
         (*work).send_flags = flag(request.signaled, ibv_send_flags::IBV_SEND_SIGNALED)
-            | flag(is_inline(request), ibv_send_flags::IBV_SEND_INLINE);
+            | flag(request.data.is_inline(), ibv_send_flags::IBV_SEND_INLINE);
         (*work).imm_data_invalidated_rkey_union.imm_data = 0;
         (*work).opcode = match request.operation {
             Operation::Send => IBV_WR_SEND,

@@ -69,12 +69,11 @@ pub fn last_error(call: &'static str) -> DeviceError {
 /// Judges a call that returns 0, or else an error number, its negative, or -1 with `errno` set.
 #[inline]
 pub fn check(call: &'static str, status: c_int) -> Result<(), DeviceError> {
-    let errno = match status {
-        0 => return Ok(()),
-        -1 => last_error(call).errno,
-        _ => status.saturating_abs(),
-    };
-    Err(DeviceError { call, errno })
+    match status {
+        0 => Ok(()),
+        -1 => Err(last_error(call)),
+        _ => Err(DeviceError { call, errno: status.saturating_abs() }),
+    }
 }
 
 /// Judges a call that returns an object, or else null with `errno` set.

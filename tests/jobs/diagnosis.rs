@@ -67,6 +67,7 @@ fn verbose_output_shows_decisions_and_effective_settings() {
         &["] using soft0:1", "udcm"],
         &["not using soft0:2", "btl_verbs_if_exclude"],
         &["receive queues as fitted", "S,"],
+        &["eager limit on this device: 12400"],
         &["registration cache: userfaultfd"],
     ] {
         let says_all = |line: &str| {

@@ -2,6 +2,7 @@
 
 use mca_btl_verbs::protocol::config::{DEFAULT_MESSAGE_BYTES, QueueSpec};
 use mca_btl_verbs::settings::receive_queues_text;
+use mca_btl_verbs::verbs::Speed;
 
 use crate::{accepted, refusal};
 
@@ -141,20 +142,20 @@ fn a_small_send_size_lowers_a_defaulted_eager_limit() {
     assert_eq!(limits(&["verbs_max_send_size=1", "verbs_rndv_eager_limit=1m"]), [128; 3]);
 }
 
+const SPEEDS: [Speed; 3] = [
+    Speed { megabits: 25_000, posts_by_system_call: false },
+    Speed { megabits: 100_000, posts_by_system_call: false },
+    Speed { megabits: 100_000, posts_by_system_call: true },
+];
+
 #[test]
 fn the_device_changes_only_a_defaulted_eager_limit() {
-    let speeds = [(25_000, false), (100_000, false), (100_000, true)].map(
-        |(megabits, posts_by_system_call)| mca_btl_verbs::verbs::Speed {
-            megabits,
-            posts_by_system_call,
-        },
-    );
-    let limits = |given: &[&str]| speeds.map(|it| accepted(given).module.eager_limit_at(it));
+    let limits = |given: &[&str]| SPEEDS.map(|it| accepted(given).module.eager_limit_at(it));
     assert_eq!(limits(&[]), [16496, 12400, 32880]);
     assert_eq!(limits(&["verbs_eager_limit=16496"]), [16496; 3]);
     assert_eq!(limits(&["verbs_max_send_size=4096"]), [4096; 3]);
     assert_eq!(
-        speeds.map(|it| accepted(&[]).module.rndv_eager_limit_at(it)),
+        SPEEDS.map(|it| accepted(&[]).module.rndv_eager_limit_at(it)),
         [16496, 12400, 16384]
     );
     assert_eq!(limits(&["verbs_receive_queues=S,64k,16"]), [16496, 12400, 16496]);
@@ -163,5 +164,8 @@ fn the_device_changes_only_a_defaulted_eager_limit() {
 #[test]
 fn a_pipelined_message_is_longer_than_its_copied_parts() {
     let module = accepted(&["openib_min_rdma_pipeline_size=256k"]).module;
-    assert_eq!(module.min_rdma_pipeline_size, Some(module.eager_limit + (1 << 20)));
+    assert_eq!(
+        SPEEDS.map(|it| module.min_rdma_pipeline_size_at(it)),
+        [16496, 12400, 32880].map(|eager_limit| Some(eager_limit + (1 << 20)))
+    );
 }

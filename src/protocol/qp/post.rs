@@ -143,7 +143,7 @@ impl<F: Fabric> Qp<F> {
             }
         };
         let (is_send, unsignaled) = (operation == Operation::Send, queue.unsignaled.requests);
-        let is_inline = matches!(data, Data::Inline(_) | Data::Memory { inline: true, .. });
+        let is_inline = data.is_inline();
         let signaled =
             purpose != Purpose::None || is_short || is_long || queue.room_unsignaled(is_send) == 0;
         let is_read = matches!(operation, Operation::Read(_));

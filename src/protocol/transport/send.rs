@@ -42,7 +42,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         self.sendi_slowly(to, tag, parts, burst)
     }
 
-    /// The queue pair hears of a refused post when it takes its budget back, which a flush makes it do.
+    /// A flush makes the queue pair take its budget back, and so hear of a refused post.
     #[inline(always)]
     fn end_post(&self, fast_path: Guard<'_, FastPath<F>>) {
         if fast_path.has_failed() {
@@ -64,8 +64,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         is_taken
     }
 
-    /// Takes any message that the largest queue holds, or that can go in pieces. It is returned if it has gone and needs no
-    /// callback, and otherwise comes back in a report.
+    /// Takes any message that the largest queue holds, or that can go in pieces. It is returned if
+    /// it has gone and needs no callback, and otherwise comes back in a report.
     pub fn send(
         &self,
         to: &EndpointHandle<F>,

@@ -5,11 +5,12 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U16, little_endian::U32};
 
 use super::{OWN_TAG, Parts, WireError, bytes_in, kind};
+use crate::protocol::config::OB1_HEADER_BYTES;
 
 pub const MAX_MESSAGE_BYTES: usize = u16::MAX as usize;
 pub const HEAD_BYTES: usize = size_of::<Head>();
-/// A first part of up to this much, such as ob1's header, shares a piece with the second.
-const MAX_JOINED_BYTES: usize = 112;
+/// A first part of up to this much shares a piece with the second.
+const MAX_JOINED_BYTES: usize = OB1_HEADER_BYTES;
 pub const BAD: WireError = WireError::Bad("piece of a message");
 
 /// It starts as a coalesced frame's does.

@@ -11,10 +11,6 @@
 #include <asm/special_insns.h>
 #include <asm/text-patching.h>
 
-static unsigned long retried;
-module_param(retried, ulong, 0444);
-MODULE_PARM_DESC(retried, "How many instructions were run again");
-
 /* The next patch may have put a breakpoint back. Only a real one is found there time after time. */
 #define MAX_FOUND_IN_A_ROW 100
 static unsigned int found_in_a_row;
@@ -45,7 +41,6 @@ static int retry(struct notifier_block *block, unsigned long event, void *data)
 
     drop_translation(text);
     regs->ip = (unsigned long)text;
-    retried++;
     return NOTIFY_STOP;
 }
 
