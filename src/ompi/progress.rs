@@ -5,7 +5,7 @@ use std::{ffi::c_int, slice};
 use super::state::{OpenMpi, State};
 use super::{
     descriptor::Descriptor, explain, fault_tolerance::is_cancelled, fault_tolerance::is_dead,
-    guard, modex, report, sys, yielding::POLLS_PER_YIELD,
+    guard, modex, report, sys,
 };
 use crate::protocol::{EndpointId, Event, Failure, Fault, Frame, Message, Name, Outcome, Report};
 use crate::verbs::Verbs;
@@ -20,7 +20,7 @@ pub extern "C" fn progress() -> c_int {
     // SAFETY: no thread is in progress while another finalizes.
     let Some(state) = (unsafe { State::if_started() }) else { return 0 };
     guard(|| match state.poll() {
-        0 if state.yielding.has_long_message() => state.poll_before_yield(),
+        0 if state.yielding.has_delays() => state.poll_before_yield(),
         events => events,
     }) as c_int
 }
@@ -46,8 +46,7 @@ impl State {
     #[inline(never)]
     fn poll_before_yield(&self) -> usize {
         // SAFETY: it only reads a variable, and makes do without it.
-        let polls = if unsafe { sys::glue_yields_when_idle() } { POLLS_PER_YIELD } else { 0 };
-        (0..polls).map(|_| self.poll()).find(|&events| events > 0).unwrap_or(0)
+        self.yielding.delay(unsafe { sys::glue_yields_when_idle() }, || self.poll())
     }
 
     #[inline(always)]

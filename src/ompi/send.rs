@@ -111,6 +111,7 @@ pub unsafe extern "C" fn sendi(
     // SAFETY: as in `prepare_src`. Every caller has a header, and it and the data are that long. With no
     // payload the convertor is null or uninitialised, and so may `fallback`'s target be.
     guard(|| unsafe {
+        State::get().yielding.note_eager_send(payload_bytes);
         let data = match payload_bytes {
             0 => Some(ptr::dangling()),
             _ => sys::contiguous_data(convertor),

@@ -2,38 +2,77 @@
 //!
 //! There each packet wakes a kernel thread. If ranks yield after every poll, that thread gets a CPU
 //! at once, handles one packet and sleeps. Yielding less often during a long message lets it handle
-//! several, which halves the context switches. A shorter message would only wait longer.
+//! several. A message of one or two packets would only wait longer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::handle::Purpose;
 use crate::verbs::Speed;
 
-pub const POLLS_PER_YIELD: usize = 1000;
-const LONG_MESSAGE_BYTES: usize = 512 << 10;
+const POLLS_PER_YIELD: usize = 400;
+const LONG_MESSAGE_BYTES: usize = 8 << 10;
+/// A message may delay a yield for each this many of its bytes, which is enough for its round trip.
+const BYTES_PER_DELAY: usize = 1 << 10;
+/// A send is registered before it is matched, which can be for any time.
+const MAX_SEND_DELAYS: usize = 1024;
 
-/// Held while a long message is being received.
-pub struct LongMessage(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
+/// Held while a long message is registered. It takes back the delays that it was given.
+pub struct LongMessage {
+    delays: usize,
+    delays_left: Arc<AtomicUsize>,
+}
+
+impl Drop for LongMessage {
+    fn drop(&mut self) {
+        let take_back = |left: usize| Some(left.saturating_sub(self.delays));
+        _ = self.delays_left.fetch_update(Relaxed, Relaxed, take_back);
+    }
+}
 
 pub struct Yielding {
     is_software_device: bool,
-    long_messages: Arc<()>,
+    delays_left: Arc<AtomicUsize>,
 }
 
 impl Yielding {
     pub fn new(speed: Speed) -> Self {
-        Self { is_software_device: speed.posts_by_system_call, long_messages: Arc::default() }
+        Self { is_software_device: speed.posts_by_system_call, delays_left: Arc::default() }
     }
 
-    /// ob1 has a receive registered for just as long as it gets the data. A send is registered before
-    /// it is matched, which can be for any time.
+    #[inline(always)]
+    fn delays_for(&self, bytes: usize) -> Option<usize> {
+        (bytes >= LONG_MESSAGE_BYTES && self.is_software_device).then_some(bytes / BYTES_PER_DELAY)
+    }
+
+    /// Nothing tells when such a message has arrived, so delays do not add up over a run of them.
+    #[inline(always)]
+    pub fn note_eager_send(&self, bytes: usize) {
+        if let Some(delays) = self.delays_for(bytes) {
+            self.delays_left.fetch_max(delays, Relaxed);
+        }
+    }
+
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
-        (self.is_software_device && purpose == Purpose::Receive && bytes >= LONG_MESSAGE_BYTES)
-            .then(|| LongMessage(Arc::clone(&self.long_messages)))
+        let delays = match purpose {
+            Purpose::Receive => self.delays_for(bytes)?,
+            Purpose::Send => self.delays_for(bytes)?.min(MAX_SEND_DELAYS),
+            _ => return None,
+        };
+        self.delays_left.fetch_add(delays, Relaxed);
+        Some(LongMessage { delays, delays_left: Arc::clone(&self.delays_left) })
     }
 
-    pub fn has_long_message(&self) -> bool {
-        Arc::strong_count(&self.long_messages) > 1
+    #[inline(always)]
+    pub fn has_delays(&self) -> bool {
+        self.delays_left.load(Relaxed) > 0
+    }
+
+    /// Spends a delay on calling `poll` until it has events, and returns their number.
+    pub fn delay(&self, yields_when_idle: bool, mut poll: impl FnMut() -> usize) -> usize {
+        let spent = self.delays_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let polls = if spent.is_ok() && yields_when_idle { POLLS_PER_YIELD } else { 0 };
+        (0..polls).map(|_| poll()).find(|&events| events > 0).unwrap_or(0)
     }
 }
 
@@ -41,20 +80,66 @@ impl Yielding {
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_a_long_message_on_a_software_device_delays_yields_and_only_while_it_lasts() {
-        for (posts_by_system_call, purpose, bytes, delays) in [
-            (true, Purpose::Receive, 512 << 10, true),
-            (true, Purpose::Send, 1 << 30, false),
-            (true, Purpose::Receive, 256 << 10, false),
-            (true, Purpose::Window, 1 << 30, false),
-            (false, Purpose::Receive, 1 << 30, false),
-        ] {
-            let yielding = Yielding::new(Speed { megabits: 2500, posts_by_system_call });
-            let held = yielding.note_registration(purpose, bytes);
-            assert_eq!(yielding.has_long_message(), delays, "{purpose:?} {bytes}");
-            drop(held);
-            assert!(!yielding.has_long_message());
+    fn on_device(posts_by_system_call: bool) -> Yielding {
+        Yielding::new(Speed { megabits: 2500, posts_by_system_call })
+    }
+
+    /// The polls that an idle rank adds before it has no delay left.
+    fn idle_polls(yielding: &Yielding, yields_when_idle: bool) -> usize {
+        let mut polls = 0;
+        while yielding.has_delays() {
+            yielding.delay(yields_when_idle, || {
+                polls += 1;
+                0
+            });
         }
+        polls
+    }
+
+    #[test]
+    fn only_a_long_message_on_a_software_device_delays_yields_and_a_send_only_so_often() {
+        for (posts_by_system_call, purpose, bytes, delays) in [
+            (true, Purpose::Receive, 2 << 20, 2048),
+            (true, Purpose::Send, 64 << 10, 64),
+            (true, Purpose::Send, 1 << 30, 1024),
+            (true, Purpose::Receive, 4 << 10, 0),
+            (true, Purpose::Window, 1 << 30, 0),
+            (false, Purpose::Receive, 1 << 30, 0),
+        ] {
+            let yielding = on_device(posts_by_system_call);
+            let _held = yielding.note_registration(purpose, bytes);
+            assert_eq!(idle_polls(&yielding, true), delays * 400, "{purpose:?} {bytes}");
+        }
+    }
+
+    #[test]
+    fn a_finished_message_leaves_only_the_delays_of_others() {
+        let yielding = on_device(true);
+        let first = yielding.note_registration(Purpose::Receive, 1 << 20);
+        let second = yielding.note_registration(Purpose::Send, 64 << 10);
+        drop(first);
+        assert_eq!(idle_polls(&yielding, true), 64 * 400);
+        drop(second);
+        assert!(!yielding.has_delays());
+    }
+
+    #[test]
+    fn a_run_of_eager_sends_delays_as_much_as_its_longest() {
+        let yielding = on_device(true);
+        yielding.note_eager_send(4 << 10);
+        assert!(!yielding.has_delays());
+        for bytes in [8 << 10, 16 << 10, 8 << 10] {
+            yielding.note_eager_send(bytes);
+        }
+        assert_eq!(idle_polls(&yielding, true), 16 * 400);
+    }
+
+    #[test]
+    fn a_delay_ends_at_the_first_event_and_a_rank_that_spins_has_none() {
+        let yielding = on_device(true);
+        yielding.note_eager_send(8 << 10);
+        let mut events = [0, 0, 3, 5].into_iter();
+        assert_eq!(yielding.delay(true, || events.next().unwrap()), 3);
+        assert_eq!(idle_polls(&yielding, false), 0);
     }
 }
