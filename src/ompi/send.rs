@@ -111,7 +111,9 @@ pub unsafe extern "C" fn sendi(
     // SAFETY: as in `prepare_src`. Every caller has a header, and it and the data are that long. With no
     // payload the convertor is null or uninitialised, and so may `fallback`'s target be.
     guard(|| unsafe {
-        State::get().yielding.note_eager_send(payload_bytes);
+        let state = State::get();
+        // A message that is refused here goes by `send` next, so it counts too.
+        state.yielding.note_eager_send(payload_bytes);
         let data = match payload_bytes {
             0 => Some(ptr::dangling()),
             _ => sys::contiguous_data(convertor),
@@ -120,7 +122,7 @@ pub unsafe extern "C" fn sendi(
         if let Some(data) = data.filter(|_| tag != OWN_TAG) {
             let header = slice::from_raw_parts(header.cast(), header_bytes);
             let parts = [header, slice::from_raw_parts(data, payload_bytes)];
-            if State::get().transport.sendi(to, tag, parts) {
+            if state.transport.sendi(to, tag, parts) {
                 return sys::OPAL_SUCCESS;
             }
         }

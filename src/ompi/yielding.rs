@@ -2,7 +2,7 @@
 //!
 //! There each packet wakes a kernel thread. If ranks yield after every poll, that thread gets a CPU
 //! at once, handles one packet and sleeps. Yielding less often during a long message lets it handle
-//! several. A message of one or two packets would only wait longer.
+//! several. A short message would only wait longer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,32 +12,39 @@ use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
 const LONG_MESSAGE_BYTES: usize = 8 << 10;
-/// A message may delay a yield for each this many of its bytes, which is enough for its round trip.
+/// Delays grow with a message's length, as its round trip does.
 const BYTES_PER_DELAY: usize = 1 << 10;
 /// A send is registered before it is matched, which can be for any time.
 const MAX_SEND_DELAYS: usize = 1024;
 
-/// Held while a long message is registered. It takes back the delays that it was given.
+#[derive(Default)]
+struct Delays {
+    left: AtomicUsize,
+    /// What the messages that are still registered were given.
+    given: AtomicUsize,
+}
+
+/// Held while a long message is registered. When it ends, no more is left than the others were given.
 pub struct LongMessage {
-    delays: usize,
-    delays_left: Arc<AtomicUsize>,
+    given: usize,
+    delays: Arc<Delays>,
 }
 
 impl Drop for LongMessage {
     fn drop(&mut self) {
-        let take_back = |left: usize| Some(left.saturating_sub(self.delays));
-        _ = self.delays_left.fetch_update(Relaxed, Relaxed, take_back);
+        let to_others = self.delays.given.fetch_sub(self.given, Relaxed) - self.given;
+        self.delays.left.fetch_min(to_others, Relaxed);
     }
 }
 
 pub struct Yielding {
     is_software_device: bool,
-    delays_left: Arc<AtomicUsize>,
+    delays: Arc<Delays>,
 }
 
 impl Yielding {
     pub fn new(speed: Speed) -> Self {
-        Self { is_software_device: speed.posts_by_system_call, delays_left: Arc::default() }
+        Self { is_software_device: speed.posts_by_system_call, delays: Arc::default() }
     }
 
     #[inline(always)]
@@ -49,28 +56,29 @@ impl Yielding {
     #[inline(always)]
     pub fn note_eager_send(&self, bytes: usize) {
         if let Some(delays) = self.delays_for(bytes) {
-            self.delays_left.fetch_max(delays, Relaxed);
+            self.delays.left.fetch_max(delays, Relaxed);
         }
     }
 
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
-        let delays = match purpose {
+        let given = match purpose {
             Purpose::Receive => self.delays_for(bytes)?,
             Purpose::Send => self.delays_for(bytes)?.min(MAX_SEND_DELAYS),
             _ => return None,
         };
-        self.delays_left.fetch_add(delays, Relaxed);
-        Some(LongMessage { delays, delays_left: Arc::clone(&self.delays_left) })
+        self.delays.given.fetch_add(given, Relaxed);
+        self.delays.left.fetch_add(given, Relaxed);
+        Some(LongMessage { given, delays: Arc::clone(&self.delays) })
     }
 
     #[inline(always)]
     pub fn has_delays(&self) -> bool {
-        self.delays_left.load(Relaxed) > 0
+        self.delays.left.load(Relaxed) > 0
     }
 
     /// Spends a delay on calling `poll` until it has events, and returns their number.
     pub fn delay(&self, yields_when_idle: bool, mut poll: impl FnMut() -> usize) -> usize {
-        let spent = self.delays_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let spent = self.delays.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
         let polls = if spent.is_ok() && yields_when_idle { POLLS_PER_YIELD } else { 0 };
         (0..polls).map(|_| poll()).find(|&events| events > 0).unwrap_or(0)
     }
@@ -87,12 +95,13 @@ mod tests {
     /// The polls that an idle rank adds before it has no delay left.
     fn idle_polls(yielding: &Yielding, yields_when_idle: bool) -> usize {
         let mut polls = 0;
-        while yielding.has_delays() {
+        for _ in 0..10_000 {
             yielding.delay(yields_when_idle, || {
                 polls += 1;
                 0
             });
         }
+        assert!(!yielding.has_delays());
         polls
     }
 
@@ -121,6 +130,16 @@ mod tests {
         assert_eq!(idle_polls(&yielding, true), 64 * 400);
         drop(second);
         assert!(!yielding.has_delays());
+    }
+
+    #[test]
+    fn a_message_that_has_spent_its_delays_takes_none_from_others() {
+        let yielding = on_device(true);
+        let unmatched = yielding.note_registration(Purpose::Send, 1 << 20);
+        assert_eq!(idle_polls(&yielding, true), 1024 * 400);
+        let _receive = yielding.note_registration(Purpose::Receive, 64 << 10);
+        drop(unmatched);
+        assert_eq!(idle_polls(&yielding, true), 64 * 400);
     }
 
     #[test]
