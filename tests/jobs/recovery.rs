@@ -1,7 +1,7 @@
 //! Jobs outlive a broken connection, link or device, with every byte and every total checked.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bed::{Command, Driver, Host, Job, Summary};
 
@@ -157,19 +157,22 @@ fn a_device_is_deleted(driver: Driver, method: &str) {
 fn twenty_flaps_leave_nothing_behind(driver: Driver, method: &str) {
     let network = Network::new(driver, 1);
     let settings = format!("ib_timeout=15 probe_interval=0.2 connect_timeout=1 {method}");
-    let mut queue_pairs = Vec::new();
+    let queue_pairs =
+        || network.on(Host::First, "rdma resource show qp").matches("type RC").count();
     let (summary, notes) = outlive(&network, &settings, |job| {
         for _ in 0..20 {
             network.impair("loss 100%");
             sleep(Duration::from_secs(2));
             network.mend();
             await_rounds(job);
-            let listed = network.on(Host::First, "rdma resource show qp");
-            queue_pairs.push(listed.matches("type RC").count());
+        }
+        // siw raises no last WQE event, so there a stopped queue pair is destroyed a second later.
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while let count @ 5.. = queue_pairs() {
+            assert!(Instant::now() < deadline, "{count} queue pairs remain");
+            sleep(Duration::from_millis(200));
         }
     });
-    // Those that have stopped take a moment to go.
-    assert!(queue_pairs[15..].iter().min() <= Some(&4), "{queue_pairs:?}");
     assert!(summary.total("reconnects") >= 20 && notes.len() <= 10, "{notes:?}");
     assert!(
         summary.ranks.iter().all(|rank| rank.counter("peak_pinned_bytes") < 6 << 20),
