@@ -18,5 +18,6 @@ mod recovery;
 mod rings;
 mod scale;
 mod seeds;
+mod send_buffers;
 mod signaling;
 mod transfers;

@@ -63,7 +63,7 @@ fn survives(kind: Kind, rails: u8, breaks: &[(usize, usize, Break)]) -> bool {
 }
 
 /// Each kind of link with one rail and with two, and each break that it can outlive at either rank.
-fn every_break() -> impl Iterator<Item = (Kind, u8, usize, Break)> {
+pub fn every_break() -> impl Iterator<Item = (Kind, u8, usize, Break)> {
     let beds = Kind::ALL.into_iter().flat_map(|kind| [(kind, 1), (kind, 2)]);
     let all = beds.flat_map(|(kind, rails)| {
         BREAKS.into_iter().flat_map(move |how| [0, 1].map(|rank| (kind, rails, rank, how)))

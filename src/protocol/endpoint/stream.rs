@@ -1,6 +1,8 @@
 //! An endpoint's messages, in order: at once where possible, held for a moment in a burst, and
 //! otherwise through the backlog, which nothing overtakes.
 
+mod holding;
+
 use super::*;
 
 /// Past this much in a backlog, the layer above should hold later fragments back.
@@ -83,7 +85,7 @@ impl<F: Fabric, C: Client> Stream<F, C> {
 
     /// Gives up every message that has not been posted.
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome) {
-        self.fast_path.lock().held = None;
+        self.drop_held(btl);
         self.pieces = Pieces::default();
         (self.hold, self.released, self.ordered_messages, self.interrupted, self.replays) =
             Default::default();
@@ -155,46 +157,6 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         }
     }
 
-    #[inline(never)]
-    fn try_hold(&mut self, btl: &mut Btl<F, C>, tag: u8, it: Parts, after: Option<Hold>) -> bool {
-        let mut frame = btl.coalescer.take_frame(&btl.config, tag);
-        if !frame.push(tag, it) {
-            btl.coalescer.give_frame(frame);
-            return false;
-        }
-        btl.ask_for_tick();
-        let hold = btl.coalescer.hold(self.id, after, btl.host().now_ns());
-        frame.limit(hold.max_messages);
-        (self.stream.hold, self.stream.fast_path.lock().held) = (Some(hold), Some(frame));
-        true
-    }
-
-    /// Releases the held frame, and leaves a budget for the first message of the next burst.
-    pub fn end_burst(&mut self, btl: &mut Btl<F, C>) {
-        let had_hold = self.stream.hold.is_some();
-        self.release_held(btl);
-        if had_hold && !self.stream.has_unposted() {
-            let (max_burst, max_bytes) = (self.threshold(btl), btl.config.queues[0].message_bytes);
-            let Ok(first) = self.qps.open(Role::FIRST) else { return };
-            first.grant_budget(btl.rail(first.id()), max_bytes, max_burst);
-        }
-    }
-
-    /// Ends the hold, if there is one, and posts its frame as soon as that can be done.
-    #[inline(never)]
-    fn release_held(&mut self, btl: &mut Btl<F, C>) {
-        let Some(hold) = self.stream.hold.take() else { return };
-        let frame = self.stream.fast_path.lock().held.take().expect("a hold has its frame");
-        let (messages, end_ns) = (frame.messages(), btl.host().now_ns());
-        btl.counters.held_messages += messages as u64;
-        self.stream.released = Some(frame);
-        match self.post_released(btl) {
-            Ok(()) => btl.coalescer.note_post(btl.host().now_ns() - end_ns),
-            Err(_) => self.schedule(btl),
-        }
-        btl.coalescer.judge(hold, messages, end_ns, btl.messages_sent());
-    }
-
     #[cold]
     fn post_replays(&mut self, btl: &mut Btl<F, C>) -> Posted {
         if self.stream.is_interrupted() {
@@ -220,13 +182,11 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         }
         self.stream.pieces.post(&mut self.qps, btl)?;
         let Some(frame) = &mut self.stream.released else { return Ok(()) };
-        let (messages, message_bytes) = (frame.messages(), frame.message_bytes());
+        let messages = frame.messages();
         let (tag, bytes) = frame.finish();
         post_later(&mut self.qps, btl, (tag, messages, [bytes, &[]]))?;
         if messages > 1 {
-            btl.counters.packs += 1;
-            btl.counters.packed_messages += messages as u64;
-            btl.counters.header_bytes += (bytes.len() - message_bytes) as u64;
+            count_coalesced(btl, frame);
         }
         self.stream.released.take().into_iter().for_each(|it| btl.coalescer.give_frame(it));
         Ok(())
@@ -285,6 +245,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.stream.ordered_messages = self.qps.messages_sent();
         Ok(())
     }
+}
+
+fn count_coalesced<F: Fabric>(btl: &mut Btl<F, impl Client>, frame: &Coalesced) {
+    if frame.messages() > 1 {
+        btl.counters.packs += 1;
+        btl.counters.packed_messages += frame.messages() as u64;
+    }
+    btl.counters.header_bytes += (frame.filled_bytes() - frame.message_bytes()) as u64;
 }
 
 /// One copy of [`post`] for all but a message that goes at once.

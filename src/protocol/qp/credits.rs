@@ -18,7 +18,7 @@ pub const SERVICE_DEPTH: usize = 2 * ATOMIC_WINDOW + 2;
 pub const CONTROL_RESERVE: usize = 5;
 /// A queue asks to grow after this many frames, and again after each doubling of that.
 const FRAMES_UNTIL_GROWTH: u32 = 8;
-/// Taking credits ends the peer's budget, so fewer ring units than this wait for more.
+/// Taking credits delays a frame's delivery, so fewer ring units than this wait for more.
 const MIN_PIGGYBACKED_UNITS: usize = UNITS / 8;
 
 /// The buffers to keep for updates from a peer with the same settings.

@@ -5,14 +5,18 @@
 //! budget is for inline sends, or for longer ones in send buffers.
 
 mod grant;
+mod held;
 
 pub(super) use self::grant::Served;
+pub use self::held::HeldInBuffer;
 use super::*;
 
 /// The longest inline message that a budget covers. A byte's range spares every check of an index.
 pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
 /// The room that the fast path needs in a chunk, with nothing checked but each part's length.
 const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
+/// Past this, a copy is long enough for the CPU to fetch ahead by itself.
+const MAX_WARMED_BYTES: usize = 1152;
 
 /// Sends that need no thought.
 #[derive(Default)]
@@ -39,6 +43,8 @@ pub struct FastPath<F: Fabric> {
     burst_epoch: u64,
     /// The frame that a burst's messages join. There is no budget meanwhile.
     pub(in crate::protocol) held: Option<Coalesced>,
+    /// In place of that.
+    pub(in crate::protocol) held_in_buffer: Option<HeldInBuffer<F::Buffer>>,
     /// One for each send of a budget of send buffers, and the lengths that it covers.
     buffers: Vec<Sent<F::Buffer>>,
     buffered_bytes: Range<usize>,
@@ -47,8 +53,17 @@ pub struct FastPath<F: Fabric> {
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
         let (budget, burst, burst_epoch, buffers, buffered_bytes) = Default::default();
-        let (queue_pair, held) = (None, None);
-        Self { budget, queue_pair, burst, burst_epoch, held, buffers, buffered_bytes }
+        let (queue_pair, held, held_in_buffer) = (None, None, None);
+        Self {
+            budget,
+            queue_pair,
+            burst,
+            burst_epoch,
+            held,
+            held_in_buffer,
+            buffers,
+            buffered_bytes,
+        }
     }
 }
 
@@ -60,7 +75,16 @@ impl<F: Fabric> FastPath<F> {
     /// Counts a message that no inline budget or frame has taken, and says which of its burst it is.
     pub fn count(&mut self, epoch: u64) -> u64 {
         (self.burst, self.burst_epoch) = (self.next_in_burst(epoch), epoch);
-        if self.held.is_some() { u64::MAX } else { self.burst }
+        if self.held.is_some() || self.held_in_buffer.is_some() { u64::MAX } else { self.burst }
+    }
+
+    /// Adds a message to the held frame, and says whether there is one that it could join.
+    #[inline(always)]
+    pub fn hold(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+        match &mut self.held_in_buffer {
+            Some(held) => held.push(tag, parts),
+            None => self.held.as_mut().is_some_and(|frame| frame.push(tag, parts)),
+        }
     }
 
     /// Posts a message if the budget covers it, and says whether it does.
@@ -119,13 +143,19 @@ impl<F: Fabric> FastPath<F> {
         (budget.sends, budget.sequence) = (budget.sends - 1, budget.sequence.wrapping_add(1));
         let Sent { buffer, frame } = &mut self.buffers[index];
         *frame = Some((header, bytes));
-        let (operation, range) = seal(&mut *buffer.memory, parts, header, budget.ring.as_mut());
+        buffer.memory.write_parts(PAYLOAD_OFFSET, parts);
+        let (operation, range) = seal(&mut *buffer.memory, bytes, header, budget.ring.as_mut());
         let data = Data::Buffer(&*buffer.memory, range);
         if let Err(error) =
             queue_pair.post(WorkRequest { id: *id, signaled: false, operation, data })
         {
             cold_path();
             (budget.error, budget.max_burst) = (Some(error), 0);
+        }
+        // The replay log keeps a buffer until it has left the nearest cache. Writing to the next one
+        // brings it back while this message travels.
+        if let Some(next) = self.buffers.get_mut(index + 1) {
+            next.buffer.memory.zero(0..record::stride_bytes(bytes).min(MAX_WARMED_BYTES));
         }
         true
     }

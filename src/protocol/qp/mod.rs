@@ -195,8 +195,8 @@ impl<F: Fabric> Qp<F> {
 
     /// Moves it on to a later state.
     pub fn enter(&mut self, rail: &mut Rail<F>, state: State) {
-        self.take_back_budget(rail);
-        (self.state, self.served) = (state, None);
+        self.stop_serving(rail);
+        self.state = state;
         self.health.can_send = state == State::Open && self.fault().is_none();
     }
 

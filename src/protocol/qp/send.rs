@@ -35,6 +35,8 @@ pub(super) struct Outgoing {
     pub messages: u64,
     /// The sends of the budget that the fast path has.
     pub granted: usize,
+    /// The receives and ring units that the peer has credited meanwhile.
+    pub deferred_credits: (usize, usize),
     /// Whether the last budget was of send buffers, and had none left.
     pub has_spent_buffers: bool,
     pub pending: VecDeque<Pending>,
@@ -84,9 +86,14 @@ impl<F: Fabric> Qp<F> {
         self.outgoing.ring.as_ref()?.has_room(bytes)
     }
 
+    /// They do not end a budget, since whatever needs them takes that back first.
     #[inline(never)]
     pub fn add_credits(&mut self, rail: &mut Rail<F>, (receives, ring_units): (usize, usize)) {
-        self.take_back_budget(rail);
+        if self.outgoing.granted > 0 {
+            self.outgoing.deferred_credits.0 += receives;
+            self.outgoing.deferred_credits.1 += ring_units;
+            return;
+        }
         let to_ring = match &mut self.outgoing.ring {
             _ if ring_units == 0 => Ok(()),
             Some(ring) => ring.credit(ring_units),
@@ -97,19 +104,42 @@ impl<F: Fabric> Qp<F> {
 
     #[inline(always)]
     pub fn send_frame(&mut self, rail: &mut Rail<F>, by_ring: bool, it: Contents<'_>) -> Posted {
+        self.admit_frame(rail, by_ring)?;
+        let ((tag, messages, parts), bytes) = (it, bytes_in(it.2));
+        if bytes + self.framing_bytes(by_ring) <= self.terms.inline_bytes {
+            let header = self.next_header(tag);
+            self.post_inline(rail, (by_ring, header), parts);
+        } else {
+            let (mut buffer, header) = (self.take_buffer(rail, bytes)?, self.next_header(tag));
+            buffer.memory.write_parts(PAYLOAD_OFFSET, parts);
+            self.post_buffer(rail, buffer, (by_ring, header), bytes);
+        }
+        self.count_frame(rail, by_ring, messages);
+        Ok(())
+    }
+
+    /// Checks that a frame has all that it needs, but for a send buffer.
+    #[inline(always)]
+    pub(super) fn admit_frame(&mut self, rail: &mut Rail<F>, by_ring: bool) -> Posted {
         self.admit(rail, !by_ring)?;
-        let ((tag, messages, parts), sequence) = (it, self.outgoing.sequence);
         if !by_ring && self.credits.available == 0 {
             return Err(Wait::Credit);
         }
-        if self.log.is_full(sequence, rail.free_log_bytes()) {
+        if self.log.is_full(self.outgoing.sequence, rail.free_log_bytes()) {
             return self.wait_for_count(rail);
         }
-        let is_inline = bytes_in(parts) + self.framing_bytes(by_ring) <= self.terms.inline_bytes;
-        let buffer = if is_inline { None } else { Some(self.take_buffer(rail, bytes_in(parts))?) };
-        let header = Header { sequence, tag, credits: self.credits.pay_some() };
-        self.post_frame(rail, buffer, (by_ring, header), parts);
-        self.outgoing.sequence = sequence.wrapping_add(1);
+        Ok(())
+    }
+
+    /// It pays credits, so the frame must be posted.
+    #[inline(always)]
+    pub(super) fn next_header(&mut self, tag: u8) -> Header {
+        Header { sequence: self.outgoing.sequence, tag, credits: self.credits.pay_some() }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_frame(&mut self, rail: &mut Rail<F>, by_ring: bool, messages: usize) {
+        self.outgoing.sequence = self.outgoing.sequence.wrapping_add(1);
         self.outgoing.messages += messages as u64;
         self.credits.available -= usize::from(!by_ring);
         let counters = rail.counters();
@@ -120,7 +150,6 @@ impl<F: Fabric> Qp<F> {
             // If it cannot go now, it is still due after the next frame.
             _ = self.post_read(rail, Purpose::Count);
         }
-        Ok(())
     }
 
     #[cold]
@@ -144,43 +173,46 @@ impl<F: Fabric> Qp<F> {
         buffer.ok_or_else(|| self.wait(rail, class, has_share))
     }
 
-    /// Puts a frame together in a send buffer, or with none in the log's chunk.
+    /// Puts a frame together in the log's chunk.
     #[inline(always)]
-    fn post_frame(
+    fn post_inline(&mut self, rail: &mut Rail<F>, (by_ring, header): (bool, Header), it: Parts) {
+        let (ring, bytes) = (self.outgoing.ring.as_mut().filter(|_| by_ring), bytes_in(it));
+        let stride_bytes = record::stride_bytes(bytes);
+        self.log.reserve(rail, header.sequence, stride_bytes);
+        let start = self.log.chunk.filled_bytes();
+        let memory = self.log.chunk.push(stride_bytes, bytes).expect("it has room");
+        Chunk::label(memory, bytes, by_ring);
+        memory.write_parts(PAYLOAD_OFFSET, it);
+        let (operation, range) = seal(memory, bytes, header, ring);
+        let source = Source::Chunk(start + range.start..start + range.end);
+        self.post(rail, (operation, source, Purpose::None));
+    }
+
+    /// The buffer has a payload of `bytes`.
+    #[inline(always)]
+    pub(super) fn post_buffer(
         &mut self,
         rail: &mut Rail<F>,
-        buffer: Option<SendBuffer<F::Buffer>>,
+        mut buffer: SendBuffer<F::Buffer>,
         (by_ring, header): (bool, Header),
-        parts: Parts<'_>,
+        bytes: usize,
     ) {
-        let (ring, bytes) = (self.outgoing.ring.as_mut().filter(|_| by_ring), bytes_in(parts));
-        let Some(mut buffer) = buffer else {
-            let stride_bytes = record::stride_bytes(bytes);
-            self.log.reserve(rail, header.sequence, stride_bytes);
-            let start = self.log.chunk.filled_bytes();
-            let memory = self.log.chunk.push(stride_bytes, bytes).expect("it has room");
-            Chunk::label(memory, bytes, by_ring);
-            let (operation, range) = seal(memory, parts, header, ring);
-            let source = Source::Chunk(start + range.start..start + range.end);
-            return self.post(rail, (operation, source, Purpose::None));
-        };
-        let (operation, range) = seal(&mut *buffer.memory, parts, header, ring);
+        let ring = self.outgoing.ring.as_mut().filter(|_| by_ring);
+        let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
         self.log.note_buffer(&buffer);
         let sent = Sent { buffer, frame: Some((header, bytes)) };
         self.post(rail, (operation, Source::Buffer(sent, range), Purpose::None));
     }
 }
 
-/// Frames a payload as a record of the ring, or with none as a SEND.
+/// Makes a frame or a record of the payload in `memory`, and says how to post it.
 #[inline(always)]
 pub(super) fn seal(
     memory: &mut (impl Bytes + ?Sized),
-    parts: Parts<'_>,
+    bytes: usize,
     header: Header,
     ring: Option<&mut RingWriter>,
 ) -> (Operation, Range<usize>) {
-    let bytes = bytes_in(parts);
-    memory.write_parts(PAYLOAD_OFFSET, parts);
     let Some(ring) = ring else { return (Operation::Send, header.seal(memory, bytes)) };
     if ring.has_checksum() {
         memory.zero(PAYLOAD_OFFSET + bytes..record::stride_bytes(bytes));

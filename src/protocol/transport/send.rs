@@ -29,7 +29,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
             if can_coalesce(parts) {
-                if fast_path.held.as_mut().is_some_and(|frame| frame.push(tag, parts)) {
+                if fast_path.hold(tag, parts) {
                     return true;
                 }
                 burst = fast_path.count(self.epoch());

@@ -4,7 +4,7 @@
 //! a multiple of 8, with its length in the two bytes before it, so that ob1's 22 bytes for one
 //! `double` take 24.
 
-use super::{Bytes, OWN_TAG, Parts, WireError, bytes_in, kind};
+use super::{Bytes, OWN_TAG, Parts, WireError, bytes_in, frame::PAYLOAD_OFFSET, kind};
 
 /// The longest message worth a second copy to share a request: 2 KiB and ob1's header.
 pub const MAX_MESSAGE_BYTES: usize = 2048 + 96;
@@ -26,7 +26,7 @@ pub fn stride_bytes(message_bytes: usize) -> usize {
     (message_bytes + LENGTH_BYTES + 7) & !7
 }
 
-/// A frame that is being filled, in ordinary memory.
+/// A frame that is being filled: in its own memory, or by the methods that take a `buffer`, in that.
 pub struct Coalesced {
     /// With slack, so that a write needs no check of its index.
     frame: Box<[u8; MAX_FRAME_BYTES + MAX_ENTRY_BYTES]>,
@@ -56,9 +56,14 @@ impl Coalesced {
         self.max_messages = max_messages.min(MAX_MESSAGES);
     }
 
-    /// Says whether the message could join.
+    /// Whether a message could be its first.
+    pub fn can_start_with(&self, parts: Parts<'_>) -> bool {
+        can_coalesce(parts) && HEAD_BYTES + stride_bytes(bytes_in(parts)) <= self.max_bytes
+    }
+
+    /// Counts a message if it can join, and has its entry written at an offset.
     #[inline(always)]
-    pub fn push(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+    fn add(&mut self, tag: u8, parts: Parts<'_>, write: impl FnOnce(&mut Self, usize)) -> bool {
         let bytes = bytes_in(parts);
         let (start, end) = (self.filled_bytes, self.filled_bytes + stride_bytes(bytes));
         let is_full = self.messages == self.max_messages || end > self.max_bytes;
@@ -67,10 +72,29 @@ impl Coalesced {
         }
         (self.filled_bytes, self.message_bytes, self.messages) =
             (end, self.message_bytes + bytes, self.messages + 1);
-        let entry = &mut self.frame[start % MAX_FRAME_BYTES..][..MAX_ENTRY_BYTES];
-        entry.write(0, &(bytes as u16).to_le_bytes());
-        entry.write_parts(LENGTH_BYTES, parts);
+        write(self, start);
         true
+    }
+
+    /// Says whether the message could join.
+    #[inline(always)]
+    pub fn push(&mut self, tag: u8, parts: Parts<'_>) -> bool {
+        self.add(tag, parts, |it, start| {
+            write_entry(&mut it.frame[start % MAX_FRAME_BYTES..][..MAX_ENTRY_BYTES], 0, parts);
+        })
+    }
+
+    #[inline(always)]
+    pub fn push_in(&mut self, buffer: &mut impl Bytes, tag: u8, parts: Parts<'_>) -> bool {
+        self.add(tag, parts, |_, start| write_entry(buffer, PAYLOAD_OFFSET + start, parts))
+    }
+
+    pub fn copy_from(&mut self, buffer: &impl Bytes) {
+        buffer.read(PAYLOAD_OFFSET, &mut self.frame[..self.filled_bytes]);
+    }
+
+    pub fn filled_bytes(&self) -> usize {
+        self.filled_bytes
     }
 
     pub fn messages(&self) -> usize {
@@ -87,10 +111,26 @@ impl Coalesced {
         if self.messages == 1 {
             return (self.tag, &self.frame[HEAD_BYTES + LENGTH_BYTES..][..self.message_bytes]);
         }
-        self.frame.write(0, &[kind::COALESCED, self.tag]);
-        self.frame.write(COUNT_OFFSET, &(self.messages as u16).to_le_bytes());
+        let head = self.head();
+        self.frame.write(0, &head);
         (OWN_TAG, &self.frame[..self.filled_bytes])
     }
+
+    /// The frame then has `OWN_TAG`, even with one message.
+    pub fn finish_in(&self, buffer: &mut impl Bytes) {
+        buffer.write(PAYLOAD_OFFSET, &self.head());
+    }
+
+    fn head(&self) -> [u8; COUNT_OFFSET + 2] {
+        let [low, high] = (self.messages as u16).to_le_bytes();
+        [kind::COALESCED, self.tag, low, high]
+    }
+}
+
+#[inline(always)]
+fn write_entry(memory: &mut (impl Bytes + ?Sized), start: usize, parts: Parts<'_>) {
+    memory.write(start, &(bytes_in(parts) as u16).to_le_bytes());
+    memory.write_parts(start + LENGTH_BYTES, parts);
 }
 
 /// The number of messages that the frame at `offset` says that it has.

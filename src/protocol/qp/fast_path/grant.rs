@@ -1,5 +1,5 @@
 //! An endpoint's first queue pair grants the fast path its budget. It takes the budget back before
-//! it does anything else, and only then enters the sends in its accounts.
+//! it posts anything, and only then enters the sends in its accounts.
 
 use super::*;
 
@@ -12,7 +12,7 @@ pub struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
 impl<F: Fabric> Drop for Served<F> {
     fn drop(&mut self) {
         let mut it = self.0.lock();
-        (it.queue_pair, it.buffers) = Default::default();
+        (it.queue_pair, it.buffers, it.held_in_buffer) = Default::default();
     }
 }
 
@@ -21,6 +21,14 @@ impl<F: Fabric> Qp<F> {
         let id = WorkId::Send { qp: self.id, unsignaled: 0, is_read: false }.encode();
         fast_path.lock().queue_pair = Some((self.handle.clone(), id));
         self.served = Some(Served(fast_path));
+    }
+
+    /// Takes back all that the fast path has of the rail's.
+    pub(in crate::protocol::qp) fn stop_serving(&mut self, rail: &mut Rail<F>) {
+        self.take_back_budget(rail);
+        if let Some(served) = self.served.take() {
+            served.0.lock().give_back_held_buffer(rail);
+        }
     }
 
     /// How many frames of up to `bytes` may go until one must be signaled, or be followed by a read
@@ -124,6 +132,10 @@ impl<F: Fabric> Qp<F> {
         counters.inline_requests += if is_inline { sends } else { 0 };
         counters.header_bytes += sends * self.framing_bytes(ring.is_some()) as u64;
         *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
+        let credits = mem::take(&mut self.outgoing.deferred_credits);
+        if credits != (0, 0) {
+            self.add_credits(rail, credits);
+        }
         error.into_iter().for_each(|error| self.fail(rail, error));
     }
 }
