@@ -18,8 +18,8 @@ fn budgets(case: Case) -> [u64; 2] {
         Case::Idle => [110, 110],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
-        // Through a ring, the count is 1,000 or 1,230, as its credits happen to end budgets.
-        Case::Long => [1080, 1270],
+        // Through a ring the count varies, as updates of credits happen to end budgets.
+        Case::Long => [1100, 1270],
     }
 }
 

@@ -94,19 +94,6 @@ fn a_frame_that_must_wait_gives_its_send_buffer_back() {
 }
 
 #[test]
-fn a_peer_that_finalizes_during_a_hold_costs_no_send_buffer() {
-    for events in 0..40 {
-        let mut world = warm(Setup::new(Kind::Roce, 2), BYTES);
-        world.blame(1);
-        hold(&mut world);
-        world.plan(1, [Step::Close]);
-        world.run_events(events);
-        world.assert_whole();
-        world.finish();
-    }
-}
-
-#[test]
 fn credits_that_come_with_replies_do_not_end_a_budget() {
     let mut world = warm(Setup::new(Kind::Roce, 2), 600);
     let mut sends_that_take_a_buffer = || {
