@@ -1,24 +1,32 @@
-//! A mutex on a futex. The standard one checks for a panic twice in each use, which doubles its
-//! cost, and `parking_lot`'s takes the loader's lock the first time that a thread waits.
+//! A mutex on a futex, which is let go with a plain store. A locked instruction there would stand
+//! between each message's arrival and its callback.
+//!
+//! The standard mutex also checks for a panic twice in each use, and `parking_lot`'s takes the
+//! loader's lock the first time that a thread waits.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::ptr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
-const FREE: u32 = 0;
-const HELD: u32 = 1;
-/// Held, and another thread may be asleep on it.
-const CONTENDED: u32 = 2;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 
 /// Most holders are done sooner than a thread can go to sleep.
 const SPINS: usize = 100;
+/// A holder can miss a new sleeper while its own store has yet to be seen. That takes far less than
+/// the sleeper's spins, but no CPU promises so.
+const MAX_SLEEP: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+/// Each is 0 or 1.
+#[derive(Default)]
+struct State {
+    is_held: AtomicU32,
+    /// The futex. A thread sets it before each sleep and after, since others may sleep on.
+    has_sleepers: AtomicU32,
+}
 
 #[derive(Default)]
 pub struct Lock<T> {
-    state: AtomicU32,
+    state: State,
     value: UnsafeCell<T>,
 }
 
@@ -29,20 +37,21 @@ pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 
 impl<T> Lock<T> {
     pub const fn new(value: T) -> Self {
-        Self { state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
+        let state = State { is_held: AtomicU32::new(0), has_sleepers: AtomicU32::new(0) };
+        Self { state, value: UnsafeCell::new(value) }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if !take(&self.state) {
-            wait(&self.state);
+        if !self.state.take() {
+            self.state.wait();
         }
         Guard(self, PhantomData)
     }
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        if !take(&self.state) {
+        if !self.state.take() {
             std::hint::cold_path();
             return None;
         }
@@ -50,38 +59,58 @@ impl<T> Lock<T> {
     }
 }
 
-#[inline(always)]
-fn take(state: &AtomicU32) -> bool {
-    state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
-}
+impl State {
+    #[inline(always)]
+    fn take(&self) -> bool {
+        self.is_held.compare_exchange(0, 1, Acquire, Relaxed).is_ok()
+    }
 
-#[cold]
-fn wait(state: &AtomicU32) {
-    for _ in 0..SPINS {
-        std::hint::spin_loop();
-        if state.load(Relaxed) == FREE && take(state) {
+    fn take_spinning(&self) -> bool {
+        (0..SPINS).any(|_| {
+            std::hint::spin_loop();
+            self.is_held.load(Relaxed) == 0 && self.take()
+        })
+    }
+
+    #[cold]
+    fn wait(&self) {
+        if self.take_spinning() {
             return;
         }
+        loop {
+            self.has_sleepers.store(1, SeqCst);
+            if self.take_spinning() {
+                return;
+            }
+            self.futex(libc::FUTEX_WAIT);
+        }
     }
-    while state.swap(CONTENDED, Acquire) != FREE {
-        futex(state, libc::FUTEX_WAIT, CONTENDED);
-    }
-}
 
-/// It cannot unwind, so a guard's users need no code for that.
-#[cold]
-extern "C" fn futex(state: &AtomicU32, operation: i32, value: u32) {
-    let (operation, forever) =
-        (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
-    // SAFETY: the word is live, and the kernel only compares it.
-    unsafe { libc::syscall(libc::SYS_futex, state.as_ptr(), operation, value, forever) };
+    /// It cannot unwind, so a guard's users need no code for that.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn wake(&self) {
+        self.has_sleepers.store(0, Relaxed);
+        self.futex(libc::FUTEX_WAKE);
+    }
+
+    /// Sleeps while the word is 1, or wakes 1 sleeper.
+    fn futex(&self, operation: i32) {
+        let (word, operation) = (self.has_sleepers.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG);
+        // SAFETY: the word and the time are live, and the kernel only reads them.
+        unsafe { libc::syscall(libc::SYS_futex, word, operation, 1, &MAX_SLEEP) };
+    }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.state.swap(FREE, Release) == CONTENDED {
-            futex(&self.0.state, libc::FUTEX_WAKE, 1);
+        let state = &self.0.state;
+        state.is_held.store(0, Release);
+        // Otherwise this thread could lose its CPU with the load done and the store not.
+        compiler_fence(SeqCst);
+        if state.has_sleepers.load(Relaxed) != 0 {
+            state.wake();
         }
     }
 }
@@ -106,7 +135,7 @@ impl<T> DerefMut for Guard<'_, T> {
 
 #[cfg(test)]
 mod tests {
-    use std::thread;
+    use std::{thread, time::Duration};
 
     use super::*;
 
@@ -126,5 +155,28 @@ mod tests {
         });
         let held = count.try_lock().expect("it is free");
         assert_eq!((*held, count.try_lock().is_none()), (160_000, true));
+    }
+
+    #[test]
+    fn a_sleeper_that_the_holder_misses_still_gets_the_lock() {
+        let count = Lock::new(0);
+        std::mem::forget(count.lock());
+        thread::scope(|scope| {
+            scope.spawn(|| *count.lock() += 1);
+            while count.state.has_sleepers.load(Relaxed) == 0 {
+                thread::yield_now();
+            }
+            thread::sleep(Duration::from_millis(5));
+            count.state.is_held.store(0, Release);
+        });
+        assert_eq!(*count.lock(), 1);
+    }
+
+    #[test]
+    fn only_the_first_holder_after_a_sleep_wakes_anyone() {
+        let lock = Lock::new(());
+        lock.state.has_sleepers.store(1, Relaxed);
+        drop(lock.lock());
+        assert_eq!(lock.state.has_sleepers.load(Relaxed), 0);
     }
 }
