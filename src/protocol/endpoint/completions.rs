@@ -77,7 +77,9 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     fn take_control(&mut self, btl: &mut Btl<F, C>, id: QpId, control: Control) -> Result<()> {
         // Opening it may have shown that the peer is lost.
         let Some(qp) = self.qps.get_live(id) else { return Ok(()) };
-        qp.take_back_budget(btl.rail(id));
+        if !matches!(control, Control::Credits(..)) {
+            qp.take_back_budget(btl.rail(id));
+        }
         match (control, id.role()) {
             (Control::ReadyToReceive, _) => {}
             (Control::Credits(receives, ring_units), Role::Messages { .. }) => {

@@ -43,6 +43,18 @@ impl<F: Fabric> Qp<F> {
         requests.min(credits).min(cqes).min(frames.saturating_sub(1))
     }
 
+    /// How many buffers of a class it may set aside, for `most_bytes` in all.
+    pub(super) fn spare_buffers(
+        &self,
+        rail: &mut Rail<F>,
+        class: usize,
+        most_bytes: usize,
+    ) -> usize {
+        let held_bytes = self.queue.held_bytes;
+        let most_bytes = most_bytes.min(MAX_HELD_BYTES.saturating_sub(held_bytes));
+        rail.free_list(class).spare(held_bytes, most_bytes)
+    }
+
     fn note_budget(&mut self, rail: &mut Rail<F>, sends: u32) {
         self.outgoing.granted = sends as usize;
         // One more is for the no-op that may have to follow them.
@@ -81,10 +93,8 @@ impl<F: Fabric> Qp<F> {
         if is_useless || self.log.is_full(sequence, rail.free_log_bytes()) {
             return;
         }
-        let (class, held_bytes) = (rail.class_for(bytes), self.queue.held_bytes);
-        let most = self.room_in_budget(rail, ring, bytes);
-        let most_bytes = self.log.bytes_until_read().min(MAX_HELD_BYTES.saturating_sub(held_bytes));
-        let spare = rail.free_list(class).spare(held_bytes, most_bytes);
+        let (class, most) = (rail.class_for(bytes), self.room_in_budget(rail, ring, bytes));
+        let spare = self.spare_buffers(rail, class, self.log.bytes_until_read());
         if let sends @ 1.. = most.min(spare) as u32 {
             let mut it = it.lock();
             let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));

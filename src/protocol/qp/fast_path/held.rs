@@ -35,10 +35,8 @@ impl<F: Fabric> Qp<F> {
         max_bytes: usize,
     ) -> Result<HeldInBuffer<F::Buffer>, Coalesced> {
         let class = rail.class_for(max_bytes);
-        let most_bytes = MAX_HELD_BYTES.saturating_sub(self.queue.held_bytes);
-        let spare = rail.free_list(class).spare(self.queue.held_bytes, most_bytes);
         // Only one that serves the fast path takes the buffer back when it stops.
-        if spare == 0 || self.served.is_none() {
+        if self.served.is_none() || self.spare_buffers(rail, class, usize::MAX) == 0 {
             return Err(frame);
         }
         let buffer = rail.take_buffer(class).expect("it is free");
