@@ -223,7 +223,7 @@ impl Bytes for Buffer {
     }
 
     #[inline(always)]
-    fn lines(&self, offset: usize, count: usize) -> impl Iterator<Item = [u8; 64]> {
+    fn lines(&self, offset: usize, count: usize) -> impl ExactSizeIterator<Item = [u8; 64]> {
         let view =
             if count > 0 { self.view(offset..offset + count * 64).address } else { self.address };
         // SAFETY: `view` checked the range. The earlier `read` of the record's length keeps these

@@ -79,7 +79,7 @@ pub trait Bytes {
 
     /// Reads `count` cache lines.
     #[inline(always)]
-    fn lines(&self, offset: usize, count: usize) -> impl Iterator<Item = [u8; 64]> {
+    fn lines(&self, offset: usize, count: usize) -> impl ExactSizeIterator<Item = [u8; 64]> {
         (0..count).map(move |line| self.array(offset + line * 64))
     }
 
