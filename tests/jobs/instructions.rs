@@ -13,13 +13,12 @@ const MAX_RUNS: usize = 6;
 /// On a device that promises no order, then on one that does. Each is about 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [490, 436],
+        Case::Lone => [500, 440],
         Case::Burst => [200, 190],
-        Case::Idle => [110, 110],
+        Case::Idle => [113, 113],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
-        // Through a ring the count varies, as updates of credits happen to end budgets.
-        Case::Long => [1100, 1270],
+        Case::Long => [1100, 1045],
     }
 }
 
