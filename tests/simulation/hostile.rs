@@ -71,6 +71,7 @@ fn bad_frames_and_credits_are_errors() {
         (coalesced(&[kind::COALESCED, OWN_TAG, 0, 0, 0, 0, 1, 0, 1]), "tag"),
         (coalesced(&[99; 32]), "control frame"),
         (control(Control::Credits(u16::MAX, 0)), "receive credit"),
+        (control(Control::Credits(0, u32::MAX)), "kind of credit"),
         (control(Control::RingOffer(ring)), "ring size"),
         (control(Control::AtomicReply(Some(1))), "control frame"),
     ];

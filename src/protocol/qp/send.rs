@@ -89,11 +89,13 @@ impl<F: Fabric> Qp<F> {
     /// They do not end a budget, since whatever needs them takes that back first.
     #[inline(never)]
     pub fn add_credits(&mut self, rail: &mut Rail<F>, (receives, ring_units): (usize, usize)) {
-        if self.outgoing.granted > 0 {
+        if self.outgoing.granted > 0 && ring_units <= eager_rdma::UNITS {
             self.outgoing.deferred_credits.0 += receives;
             self.outgoing.deferred_credits.1 += ring_units;
             return;
         }
+        // More than a whole ring is refused at once, so that the sum above stays small.
+        self.take_back_budget(rail);
         let to_ring = match &mut self.outgoing.ring {
             _ if ring_units == 0 => Ok(()),
             Some(ring) => ring.credit(ring_units),
