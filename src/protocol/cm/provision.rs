@@ -44,7 +44,7 @@ pub(super) struct Stock<F: Fabric> {
     /// The cache lines for counts that are free, and how many there are in all.
     lines: Vec<F::Buffer>,
     all_lines: usize,
-    pub pinned_bytes: usize,
+    pinned_bytes: usize,
     pub is_down: bool,
     /// Whether it is lost, and has yet to be let go.
     pub is_lost: bool,
@@ -55,7 +55,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     fn allocate(&mut self, rail: usize, slab: SlabSpec) -> Result<(Vec<F::Buffer>, usize)> {
         let ((count, bytes), access, need) = slab;
         let slab_bytes = (count * bytes).next_multiple_of(self.plan.page_bytes);
-        let pinned_bytes = self.data.lock().btl.counters.pinned_bytes as usize + slab_bytes;
+        let pinned_bytes = self.pinned_bytes() + slab_bytes;
         let check = |need_bytes, limit_bytes: Option<usize>| {
             let passed = limit_bytes.filter(|&limit_bytes| need_bytes > limit_bytes);
             passed.map_or(Ok(()), |limit_bytes| Err(Fault::Memlock { need_bytes, limit_bytes }))
@@ -67,10 +67,18 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
             Err(Fault::from(error))
         })?;
         self.rails[rail].pinned_bytes += slab_bytes;
-        let counters = &mut self.data.lock().btl.counters;
-        counters.pinned_bytes = pinned_bytes as u64;
-        counters.peak_pinned_bytes = counters.peak_pinned_bytes.max(pinned_bytes as u64);
+        self.count_pinned_bytes();
         Ok((buffers, slab_bytes))
+    }
+
+    fn pinned_bytes(&self) -> usize {
+        self.rails.iter().map(|rail| rail.pinned_bytes).sum()
+    }
+
+    pub(super) fn count_pinned_bytes(&self) {
+        let counters = &mut self.data.lock().btl.counters;
+        counters.pinned_bytes = self.pinned_bytes() as u64;
+        counters.peak_pinned_bytes = counters.peak_pinned_bytes.max(counters.pinned_bytes);
     }
 
     fn ask_for_memory(&self) {
@@ -234,7 +242,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         rail.lines.extend(lines);
         rail.pinned_bytes -= claim.pinned_bytes;
         self.grown_bytes -= claim.grown_bytes;
-        self.data.lock().btl.counters.pinned_bytes -= claim.pinned_bytes as u64;
+        self.count_pinned_bytes();
         self.data.lock().btl.counters.open_queue_pairs -= 1;
         self.release_if_lost(id.rail());
     }

@@ -44,8 +44,9 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         if !self.rails[rail].is_lost || self.connections_on(rail).next().is_some() {
             return;
         }
-        let Stock { pinned_bytes, .. } = mem::take(&mut self.rails[rail]);
-        let resources = self.data.lock().take_rail(rail, pinned_bytes);
+        self.rails[rail] = Stock::default();
+        self.count_pinned_bytes();
+        let resources = self.data.lock().take_rail(rail);
         drop(resources);
         self.fabric.release_rail(rail);
     }

@@ -253,12 +253,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     /// Gives up all that a lost rail has, for the caller to drop without the lock.
-    pub fn take_rail(
-        &mut self,
-        rail: usize,
-        pinned_bytes: usize,
-    ) -> (Vec<(usize, F::Cq)>, Rail<F>) {
-        self.btl.counters.pinned_bytes -= pinned_bytes as u64;
+    pub fn take_rail(&mut self, rail: usize) -> (Vec<(usize, F::Cq)>, Rail<F>) {
         self.polled_cqs -= self.cqs[..self.polled_cqs].iter().filter(|it| it.0 == rail).count();
         (
             self.cqs.extract_if(.., |it| it.0 == rail).collect(),

@@ -59,6 +59,7 @@ pub struct Rail<F: Fabric> {
     unsignaled: Vec<QpId>,
     /// What the replay logs may hold. They have the rule of a resource, but no queue of waiters.
     max_log_bytes: usize,
+    log_bytes: usize,
     notices: Vec<Notice>,
     counters: Counters,
 }
@@ -107,7 +108,7 @@ impl<F: Fabric> Rail<F> {
     /// Gives up the queues and buffers of a rail that is lost, and has no queue pair left.
     pub fn take_resources(&mut self) -> Self {
         let (lost, counters) = (self.lost.clone(), self.counters.clone());
-        mem::replace(self, Self { lost, counters, ..Self::default() })
+        mem::replace(self, Self { lost, counters, log_bytes: self.log_bytes, ..Self::default() })
     }
 
     pub fn add_qp(&mut self, number: u32, id: QpId) {
@@ -157,12 +158,12 @@ impl<F: Fabric> Rail<F> {
     }
 
     pub fn free_log_bytes(&self) -> usize {
-        self.max_log_bytes.saturating_sub(self.counters.replay_bytes as usize)
+        self.max_log_bytes.saturating_sub(self.log_bytes)
     }
 
     pub fn resize_log(&mut self, old_bytes: usize, new_bytes: usize) {
-        self.counters.replay_bytes += new_bytes as u64;
-        self.counters.replay_bytes -= old_bytes as u64;
+        self.log_bytes = self.log_bytes + new_bytes - old_bytes;
+        self.counters.replay_bytes = self.log_bytes as u64;
     }
 
     pub fn free_list(&mut self, class: usize) -> &mut FreeList<F::Buffer> {
