@@ -4,8 +4,9 @@ use std::{sync::Arc, sync::atomic::AtomicU64, sync::atomic::Ordering::Relaxed};
 
 use nix::sys::sysinfo::sysinfo;
 
-use super::handle::{Handles, Purpose};
+use super::handle::Handles;
 use super::hooks::{CHANGES, Hooks};
+use super::purpose::Purpose;
 use super::{refusals::Request, report, threads::Threads, truncation::Receives};
 use crate::protocol::{Counters, DeviceError, plan::Plan};
 use crate::rcache::{
@@ -51,7 +52,7 @@ impl Registrations {
     /// `None` for a message that is better copied.
     pub fn acquire(&self, request: Request) -> Result<Option<Arc<Entry>>, Refusal> {
         let (pages, cache) = (pages_of(request.address, request.bytes), &self.cache);
-        let (access, charge) = request.purpose.terms();
+        let (access, charge) = request.purpose.access_and_charge();
         // A hit costs no system call while Open MPI's hooks report each call of the C library before
         // it is made, and no other thread can be inside a system call of its own.
         let is_complete =

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::handle::{Handle, Purpose};
+use super::handle::Handle;
+use super::purpose::Purpose;
 use super::sys::{self, RawEndpoint, RawHandle};
 use super::{dynamic_lock, fault_tolerance, offered::GlueTarget, report};
 use crate::protocol::{Action, Atomic};

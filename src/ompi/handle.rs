@@ -5,54 +5,15 @@ use std::{collections::VecDeque, ffi::c_void, mem::MaybeUninit, ptr, sync::Arc};
 use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::sys::{self, RawHandle};
+use super::purpose::Purpose;
+use super::sys::RawHandle;
 use super::yielding::LongMessage;
 use crate::lock::Lock;
-use crate::rcache::{Access, Charge, Entry, Keys, pages_of};
+use crate::rcache::{Entry, Keys, pages_of};
 
 /// The pages that a window keeps registered for [`Handle::own_word`].
 const MAX_OWN_PAGES: usize = 64;
 const MAX_SPARE_HANDLES: usize = 1024;
-
-/// Who is registering, as the rights that are asked for show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// ob1, for the peer to get. It copies if it is refused.
-    Send,
-    /// ob1, to get into. It copies if it is refused.
-    Receive,
-    /// ob1, for the peer to put into.
-    ReceiveByPut,
-    PutOrigin,
-    GetOrigin,
-    /// A window, or osc/rdma's state or staging buffer for one.
-    Window,
-}
-
-impl Purpose {
-    pub fn of(flags: u32) -> Self {
-        use sys::MCA_RCACHE_ACCESS_LOCAL_WRITE as LOCAL_WRITE;
-        use sys::MCA_RCACHE_ACCESS_REMOTE_WRITE as REMOTE_WRITE;
-        match flags & sys::MCA_RCACHE_ACCESS_ANY {
-            0 => Self::PutOrigin,
-            sys::MCA_RCACHE_ACCESS_REMOTE_READ => Self::Send,
-            REMOTE_WRITE => Self::ReceiveByPut,
-            LOCAL_WRITE => Self::GetOrigin,
-            rights if rights == LOCAL_WRITE | REMOTE_WRITE => Self::Receive,
-            _ => Self::Window,
-        }
-    }
-
-    pub fn terms(self) -> (Access, Charge) {
-        match self {
-            Self::Send => (Access::Read, Charge::Strict),
-            Self::Receive | Self::ReceiveByPut => (Access::Write, Charge::Strict),
-            Self::PutOrigin => (Access::Read, Charge::Overdraft),
-            Self::GetOrigin => (Access::Write, Charge::Overdraft),
-            Self::Window => (Access::Atomic, Charge::Exempt),
-        }
-    }
-}
 
 /// The part of a handle that Open MPI copies to peers.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]

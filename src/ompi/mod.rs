@@ -7,7 +7,7 @@
 //! | `component`, `builds`, `priority`, `start`, `module`, `stop`, `helper`, `parameters` | The plug-in's life |
 //! | `procs`, `send`, `one_sided`, `register`, `progress` | The entry points, and the calls back up |
 //! | `state` | All that those share |
-//! | `descriptor`, `callback`, `handle`, `cache` | What Open MPI holds of ours |
+//! | `descriptor`, `callback`, `handle`, `cache`, `yielding`, `purpose` | What Open MPI holds of ours, and what for |
 //! | `truncation`, `dynamic_lock`, `fault_tolerance`, `staging`, `refusals` | Each keeps a fault of Open MPI's from reaching the program |
 //! | `hooks`, `threads`, `explain`, `modex`, `report`, `sys` | What the runtime knows, and what we print |
 
@@ -30,6 +30,7 @@ mod parameters;
 mod priority;
 mod procs;
 mod progress;
+mod purpose;
 mod refusals;
 mod register;
 mod report;

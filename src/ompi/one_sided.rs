@@ -6,7 +6,8 @@ use std::{hint::cold_path, ptr};
 
 use super::callback::{Callback, CompletionFn, copy_for_accelerator};
 use super::dynamic_lock::{note_atomic, note_read};
-use super::handle::{Handle, Public, Purpose};
+use super::handle::{Handle, Public};
+use super::purpose::Purpose;
 use super::sys::{self, Endpoint, Module, RawEndpoint, RawHandle};
 use super::{cache::Registrations, guard, modex, state::State};
 use crate::protocol::{Action, Atomic, Outcome, Report, RmaOperation};

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::handle::Purpose;
+use super::purpose::Purpose;
 
 /// So many refusals in a row are Open MPI's own loop, and not a program that tries smaller windows.
 const MAX_REFUSALS: u32 = 100;

@@ -4,7 +4,8 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, sync::Arc};
 
-use super::handle::{Handle, Purpose};
+use super::handle::Handle;
+use super::purpose::Purpose;
 use super::refusals::{self, Request};
 use super::sys::{self, Module, RawEndpoint, RawHandle};
 use super::{explain, guard, progress, report, staging, state::State};

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::handle::Purpose;
+use super::purpose::Purpose;
 use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
