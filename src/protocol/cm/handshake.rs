@@ -70,8 +70,8 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         match (CmMessage::decode(data).ok().filter(|it| it.is_for(self.own.token.get())), from) {
             (Some(step), from) if step.kind != Request => self.hear_answer(from, &step),
             (Some(request), Some(from)) if has_role(&request) => match self.admit(rail, &request) {
-                Ok((id, Some(terms))) => {
-                    self.send_step(id, Reply, |f, it, step| f.accept(it, from, &terms, step));
+                Ok((id, Some(attributes))) => {
+                    self.send_step(id, Reply, |f, it, step| f.accept(it, from, &attributes, step));
                     self.keep_room();
                 }
                 Ok((id, None)) => self.send_again(id),

@@ -15,7 +15,7 @@ pub enum Need {
 /// Lines for counts double, up to this many at a time.
 const MAX_NEW_LINES: usize = 1024;
 
-/// The count and size of its buffers, and its terms.
+/// The count and size of its buffers, their access, and how much it is needed.
 type SlabSpec = ((usize, usize), Access, Need);
 
 /// What a queue pair takes of its rail and of the process.

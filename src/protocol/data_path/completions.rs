@@ -44,15 +44,15 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
             {
                 self.btl.complete_slot(slot);
             }
-            Some(count) => self.complete_and_settle(index, count),
+            Some(count) => self.complete_and_run_pending(index, count),
             None => self.lose_cq(index),
         }
     }
 
     #[inline(never)]
-    fn complete_and_settle(&mut self, cq: usize, count: usize) {
+    fn complete_and_run_pending(&mut self, cq: usize, count: usize) {
         self.complete_all(cq, count);
-        self.settle();
+        self.run_pending();
     }
 
     #[cold]

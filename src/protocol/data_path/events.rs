@@ -21,7 +21,7 @@ pub struct Frame<F: Fabric> {
     pub tag: u8,
     /// Aligned to 8, and unchanged until the frame is released.
     pub payload: <F::Buffer as Buffer>::View,
-    pub(in crate::protocol) loan: u8,
+    pub(in crate::protocol) index: u8,
 }
 
 /// The hot rings that a poll has yet to visit, and how many frames it has taken from the last.
@@ -38,21 +38,21 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         if !self.btl.coalescer.holders.is_empty() {
             self.release_held();
         }
-        if self.loans.has_any_to_take_back() {
+        if self.in_use.has_any_to_take_back() {
             self.release_buffers();
         }
     }
 
     #[inline(never)]
     pub(super) fn release_buffers(&mut self) {
-        while let Some((id, place)) = self.loans.take_returned() {
+        while let Some((id, place)) = self.in_use.take_returned() {
             let release = |qp: &mut Qp<F>, rail: &mut Rail<F>| qp.release(rail, place, true);
             match place {
                 Place::Srq { queue, index } => self.btl.rail(id).repost(queue, index),
                 _ => self.endpoints.of(id).with_qp(&mut self.btl, id, release),
             }
         }
-        self.settle();
+        self.run_pending();
     }
 
     pub fn queued_events(&self) -> usize {
@@ -67,16 +67,21 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
 
     #[inline(always)]
     pub fn next_frame(&mut self) -> Option<Frame<F>> {
-        let is_alone = self.loans.is_empty();
-        let arrival = self.btl.frames.pop_front_if(|_| is_alone || self.loans.can_lend())?;
+        let is_alone = self.in_use.is_empty();
+        let arrival = self.btl.frames.pop_front_if(|_| is_alone || self.in_use.has_room())?;
         let endpoint = Arc::as_ptr(self.endpoints.handle(arrival.qp.endpoint()));
-        Some(self.lend(is_alone, endpoint, arrival))
+        Some(self.give_out(is_alone, endpoint, arrival))
     }
 
-    fn lend(&mut self, is_alone: bool, endpoint: Sender<F>, it: Arrival<F::Buffer>) -> Frame<F> {
+    fn give_out(
+        &mut self,
+        is_alone: bool,
+        endpoint: Sender<F>,
+        it: Arrival<F::Buffer>,
+    ) -> Frame<F> {
         self.btl.counters.messages_received += u64::from(it.messages);
-        let loan = self.loans.lend(is_alone, it.qp, it.place, it.messages.into());
-        Frame { endpoint, tag: it.tag, payload: it.payload, loan }
+        let index = self.in_use.add(is_alone, it.qp, it.place, it.messages.into());
+        Frame { endpoint, tag: it.tag, payload: it.payload, index }
     }
 
     pub fn visit_rings(&mut self) -> Cursor {
@@ -98,11 +103,11 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                 *cursor = next;
                 continue;
             }
-            let is_alone = self.loans.is_empty();
-            if !is_alone && !self.loans.can_lend() {
+            let is_alone = self.in_use.is_empty();
+            if !is_alone && !self.in_use.has_room() {
                 return None;
             }
-            if reader.is_filling() && (is_alone || !self.loans.has_frame_of(id)) {
+            if reader.is_filling() && (is_alone || !self.in_use.has_frame_of(id)) {
                 self.clear_ring(id)?;
                 continue;
             }
@@ -118,7 +123,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
             }
             let endpoint = Arc::as_ptr(&ring.endpoint);
             self.btl.counters.ring_arrivals += 1;
-            let frame = self.lend(is_alone, endpoint, arrival);
+            let frame = self.give_out(is_alone, endpoint, arrival);
             if header.credits != Credits::NONE {
                 self.use_credits(id, header.credits);
             }
@@ -156,6 +161,6 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     pub(super) fn has_frame_of(&self, id: QpId) -> bool {
-        self.loans.has_frame_of(id) || self.btl.frames.iter().any(|frame| frame.qp == id)
+        self.in_use.has_frame_of(id) || self.btl.frames.iter().any(|frame| frame.qp == id)
     }
 }

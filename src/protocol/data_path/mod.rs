@@ -1,11 +1,11 @@
 //! All that the transport's lock guards. It hands work and completions to their endpoints.
 //!
-//! Whatever a call stirs up is only noted, and `settle` acts on it before the lock is let go.
+//! Whatever a call stirs up is only noted, and `run_pending` acts on it before the lock is let go.
 
 mod completions;
 mod endpoints;
 mod events;
-mod loans;
+mod in_use;
 
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::{hint::cold_path, mem, sync::Arc, sync::OnceLock, time::Duration};
@@ -14,7 +14,7 @@ use derive_where::derive_where;
 use rustc_hash::FxHashMap;
 
 use self::endpoints::Endpoints;
-pub use self::{events::*, loans::*};
+pub use self::{events::*, in_use::*};
 use super::{endpoint::*, qp::eager_rdma::RingReader, qp::*, rail::*, wire::*, *};
 
 pub struct DataPath<F: Fabric, C: Client> {
@@ -24,7 +24,7 @@ pub struct DataPath<F: Fabric, C: Client> {
     cqs: Vec<(usize, F::Cq)>,
     polled_cqs: usize,
     pub btl: Btl<F, C>,
-    loans: Loans,
+    in_use: FramesInUse,
 }
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
@@ -34,7 +34,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
             cqs: Vec::new(),
             polled_cqs: 0,
             btl,
-            loans: Loans::new(readers),
+            in_use: FramesInUse::new(readers),
         }
     }
 
@@ -45,13 +45,13 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         action: impl FnOnce(&mut Endpoint<F, C>, &mut Btl<F, C>) -> T,
     ) -> T {
         let result = action(self.endpoints.get(id.into()), &mut self.btl);
-        self.settle();
+        self.run_pending();
         result
     }
 
     pub fn with_rail<T>(&mut self, rail: usize, action: impl FnOnce(&mut Rail<F>) -> T) -> T {
         let result = action(&mut self.btl.rails[rail]);
-        self.settle();
+        self.run_pending();
         result
     }
 
@@ -95,7 +95,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         true
     }
 
-    /// Whatever is done to it must be followed by a call that settles.
+    /// Whatever is done to it must be followed by a call that runs what is pending.
     pub fn endpoint(&mut self, id: EndpointId) -> &mut Endpoint<F, C> {
         self.endpoints.get(id)
     }
@@ -116,7 +116,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     #[inline(always)]
-    fn settle(&mut self) {
+    fn run_pending(&mut self) {
         if !self.btl.runnable.is_empty() || self.btl.rails.iter().any(Rail::needs_attention) {
             while self.take_step().is_some() {}
         }
@@ -168,14 +168,14 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         while let Some(id) = self.btl.coalescer.holders.pop() {
             self.endpoints.get(id).end_burst(&mut self.btl);
         }
-        self.settle();
+        self.run_pending();
     }
 
     /// Asks for a completion for every request in flight, after which every pool is whole again.
     pub fn flush(&mut self) {
         self.resume_poll();
         self.btl.rails.iter_mut().for_each(|rail| rail.notify(Notice::Short));
-        self.settle();
+        self.run_pending();
     }
 
     pub fn close(&mut self) {
@@ -188,7 +188,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.btl.losses.extend(failures);
         self.btl.add_task(Task::Close);
         self.endpoints.iter().for_each(|endpoint| endpoint.schedule(&mut self.btl));
-        self.settle();
+        self.run_pending();
     }
 }
 
@@ -197,7 +197,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Handles all the completions that a rail has now, or that every rail has.
     pub fn serve(&mut self, rail: Option<usize>) {
         self.drain(rail);
-        self.settle();
+        self.run_pending();
     }
 
     /// Moves on what is held or stalled, and says whether there is to be another tick. What arrives
@@ -223,7 +223,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn keep_alive(&mut self, interval: Duration) {
         self.drain(None);
         self.endpoints.iter().for_each(|it| it.keep_alive(&mut self.btl, interval, None));
-        self.settle();
+        self.run_pending();
     }
 
     pub fn may_offer_ring(&mut self, id: QpId) -> bool {
@@ -282,7 +282,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
             }
             counters += rail.counters();
         }
-        self.settle();
+        self.run_pending();
         counters
     }
 
@@ -297,7 +297,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         let mut lines: Vec<_> = self.endpoints.iter().flat_map(|it| it.describe(btl)).collect();
         let rails = btl.capabilities.iter().zip(&btl.rails);
         lines.extend(rails.map(|(it, rail)| format!("{}: {}", it.name, rail.describe())));
-        let frames = btl.coalescer.holders.len() + usize::from(!self.loans.is_empty());
+        let frames = btl.coalescer.holders.len() + usize::from(!self.in_use.is_empty());
         let (stalled, slots) = (btl.stalled, btl.slots.taken());
         lines.push(format!("in all: {stalled} stalled, {frames} frames, {slots} slots"));
         lines

@@ -71,7 +71,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     }
 
     pub(super) fn is_own_passive_end(&mut self, btl: &Btl<F, C>, id: QpId) -> bool {
-        self.name == btl.name && self.qps.get(id).is_some_and(|qp| !qp.terms().is_active)
+        self.name == btl.name && self.qps.get(id).is_some_and(|qp| !qp.params().is_active)
     }
 
     pub fn is_resolved(&self) -> bool {
@@ -217,8 +217,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Takes a queue pair whose handshake began after `revivals`. It is closed at once if the peer
     /// that it was made for has gone meanwhile.
     pub fn add_qp(&mut self, btl: &mut Btl<F, C>, mut qp: Qp<F>, revivals: u32) {
-        let (id, is_active) = (qp.id(), qp.terms().is_active);
-        if is_active && qp.terms().link.active_side_sends_first() {
+        let (id, is_active) = (qp.id(), qp.params().is_active);
+        if is_active && qp.params().link.active_side_sends_first() {
             qp.queue(Pending::Control(Control::ReadyToReceive, Purpose::None));
         }
         btl.rail(id).check_not_lost().unwrap_or_else(|fault| qp.fail(btl.rail(id), fault));
@@ -259,7 +259,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let can_tell = |qp: &Qp<F>| !qp.id().is_rma() && qp.can_send() && !qp.has_keepalive();
         let tests_all = btl.is_closing || (self.is_busy(btl) && !self.qps.iter().any(can_tell));
         let needs_test = |qp: &Qp<F>| {
-            let is_untimed = qp.purposes().next().is_some() && qp.terms().link.has_no_retry_limit();
+            let is_untimed =
+                qp.purposes().next().is_some() && qp.params().link.has_no_retry_limit();
             // No timer of this end's runs while a reply is on its way.
             tests_all || !qp.id().is_rma() || is_untimed || self.rma.awaits_reply_in(qp.id().role())
         };

@@ -23,7 +23,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             return None;
         }
         qp.take_back_budget(btl.rail(id));
-        let (sent, first) = (qp.messages_sent(), qp.terms().own_count);
+        let (sent, first) = (qp.messages_sent(), qp.params().own_count);
         let in_slots = self.target.as_ref().filter(|it| it.id == id).map_or(0, |it| it.uses);
         Some(match id.is_rma() {
             true => 1 + self.rma.started + in_slots,

@@ -154,10 +154,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let routes = self.routes.as_ref()?;
         let [Route { remote, .. }] = routes.all[..] else { return None };
         let qp = self.qps.open(Role::Rma { route: 0 }).ok()?;
-        let (handle, id, terms) = (qp.handle().clone(), qp.id(), *qp.terms());
+        let (handle, id, params) = (qp.handle().clone(), qp.id(), *qp.params());
         let (rail, first_slot) = (id.rail(), WorkId::Slot { qp: id, slot: 0 }.encode());
-        let target = Target { handle, id, rail, first_slot, remote, terms, uses: 0 };
-        (!terms.link.completes_locally() && qp.eviction().is_none()).then_some(target)
+        let target = Target { handle, id, rail, first_slot, remote, params, uses: 0 };
+        (!params.link.completes_locally() && qp.eviction().is_none()).then_some(target)
     }
 
     /// Has the endpoint run at the next chance.

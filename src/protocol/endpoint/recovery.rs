@@ -229,7 +229,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let (count, is_passive) = (self.count_of(btl, id), self.is_own_passive_end(btl, id));
         let qp = self.qps.get(id).expect("it is not destroyed");
         let uncounted = qp.take_uncounted(btl.rail(id));
-        if self.incarnation != Some(qp.terms().incarnation) {
+        if self.incarnation != Some(qp.params().incarnation) {
             return;
         }
         let has_received = is_passive || self.name != btl.name;
@@ -245,7 +245,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Goes on where the peer's count says, on a queue pair that has just opened.
     pub(super) fn resume(&mut self, btl: &mut Btl<F, C>, id: QpId) -> Result<()> {
         let (role, qp) = (id.role(), self.qps.get(id).expect("it has just opened"));
-        let count = qp.terms().peer_count;
+        let count = qp.params().peer_count;
         if let Role::Rma { route } = role {
             self.rma.resume(route.into(), count as u8)?;
         }
@@ -263,7 +263,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             btl.counters.reconnects += 1;
             btl.counters.failovers += u64::from(id.rail() != last.rail);
             // The peer may have closed it on purpose, with no chance to say so.
-            if !fault.is_disconnection() || qp.terms().is_peers_recovery {
+            if !fault.is_disconnection() || qp.params().is_peers_recovery {
                 btl.note_reconnect((last.rail, id.rail()), fault, since_ns);
             }
             // With nothing to send again, nothing else would show that it works.

@@ -157,10 +157,10 @@ impl<F: Fabric, C: Client> Rma<F, C> {
                 return Err(Wait::Completion);
             };
             let (at, start) = (operation.remote(route.remote), range.start + *posted_bytes);
-            let next = start..range.end.min(start + qp.terms().max_request_bytes as usize);
+            let next = start..range.end.min(start + qp.params().max_request_bytes as usize);
             // A write's completion may be only local, and with several rails the news of it can reach
             // the peer's CPU by another device before the data does.
-            let write_needs_read = qp.terms().link.completes_locally() || routes.all.len() > 1;
+            let write_needs_read = qp.params().link.completes_locally() || routes.all.len() > 1;
             let (request, needs_read) = match operation.action {
                 Action::Put { .. } if next.is_empty() => {
                     qp.post_read(rail, Purpose::Stripe)?;
@@ -198,7 +198,7 @@ impl<F: Fabric, C: Client> Rma<F, C> {
             let source = operation
                 .memory
                 .as_ref()
-                .map_or(Source::Sink, |it| Source::Memory(it, next.clone()));
+                .map_or(Source::Scratch, |it| Source::Memory(it, next.clone()));
             qp.post_rma(
                 rail,
                 (request, source, if is_last { Purpose::Stripe } else { Purpose::None }),

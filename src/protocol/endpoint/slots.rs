@@ -18,7 +18,7 @@ pub struct Target<F: Fabric> {
     pub first_slot: u64,
     /// The place of its key in a registration handle.
     pub remote: usize,
-    pub terms: Terms,
+    pub params: ConnectionParams,
     pub uses: u64,
 }
 
@@ -52,14 +52,14 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     ) -> Option<DeviceResult> {
         let Self { slots, counters, rma_bytes, .. } = self;
         let (at, bytes) = (operation.remote(to.remote), operation.action.bytes());
-        let fits = slots.free != 0 && bytes.wrapping_sub(1) < to.terms.max_request_bytes as usize;
+        let fits = slots.free != 0 && bytes.wrapping_sub(1) < to.params.max_request_bytes as usize;
         let memory = operation.memory.as_ref().filter(|_| fits)?;
         let (count, request) = match operation.action {
             Action::Put { .. } => (&mut counters.puts, Operation::Write(at)),
             Action::Get { .. } => (&mut counters.gets, Operation::Read(at)),
             Action::Atomic(_) => return None,
         };
-        let inline = matches!(request, Operation::Write(_)) && bytes <= to.terms.inline_bytes;
+        let inline = matches!(request, Operation::Write(_)) && bytes <= to.params.inline_bytes;
         *count += 1;
         to.uses += 1;
         counters.work_requests += 1;

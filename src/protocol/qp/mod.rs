@@ -57,7 +57,7 @@ pub struct Unconnected<F: Fabric> {
 
 /// What never changes once the two ends have met.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ConnectionParams {
     pub link: Link,
     overtakes_reads: bool,
     pub inline_bytes: usize,
@@ -79,13 +79,13 @@ pub struct Qp<F: Fabric> {
     served: Option<Served<F>>,
     queue: SendQueue<F::Buffer>,
     log: Log<F::Buffer>,
-    sink: F::Buffer,
+    scratch: F::Buffer,
     /// Until a ring takes it over.
     count: Option<Count<F::Buffer>>,
     receives: ReceiveBuffers<F::Buffer>,
     credits: CreditAccount,
     id: QpId,
-    terms: Terms,
+    params: ConnectionParams,
     state: State,
     outgoing: Outgoing,
     health: Health,
@@ -115,14 +115,14 @@ impl<F: Fabric> Qp<F> {
         rail: &mut Rail<F>,
     ) -> Self {
         let Unconnected { handle, link, send_depth, inline_bytes, spec, .. } = made;
-        let ([line, mut sink], theirs) = (made.lines, &peer.qp);
+        let ([line, mut scratch], theirs) = (made.lines, &peer.qp);
         let srq_credits = match spec.map(|spec| spec.sharing) {
             Some(Sharing::Shared { max_sends, .. }) if theirs.credits == 0 => max_sends,
             _ => send_depth,
         };
         let most = if link.has_no_retry_limit() { MAX_WATCHED_REQUEST_BYTES } else { u32::MAX };
         let max_request_bytes = most.min(ours.max_request_bytes()).min(theirs.max_request_bytes());
-        let terms = Terms {
+        let params = ConnectionParams {
             link,
             overtakes_reads: made.overtakes_reads,
             inline_bytes,
@@ -134,11 +134,11 @@ impl<F: Fabric> Qp<F> {
             is_peers_recovery: theirs.is_recovery,
             peer_line: theirs.line(),
         };
-        store_count(&mut sink, terms.peer_count);
-        let (count, log) = (Some(Count::new(line, terms.own_count)), Log::new(terms.peer_count));
+        store_count(&mut scratch, params.peer_count);
+        let (count, log) = (Some(Count::new(line, params.own_count)), Log::new(params.peer_count));
         let queue = SendQueue::new(send_depth, config.signal_batch, srq_credits);
         let (credits, state) = (CreditAccount::new(spec.as_ref(), theirs), State::Connecting);
-        let outgoing = Outgoing::starting_at(terms.peer_count);
+        let outgoing = Outgoing::starting_at(params.peer_count);
         let (served, receives, health) = Default::default();
         rail.add_qp(handle.number(), id);
         let mut qp = Self {
@@ -146,12 +146,12 @@ impl<F: Fabric> Qp<F> {
             served,
             queue,
             log,
-            sink,
+            scratch,
             count,
             receives,
             credits,
             id,
-            terms,
+            params,
             state,
             outgoing,
             health,
@@ -169,8 +169,8 @@ impl<F: Fabric> Qp<F> {
         self.id
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.terms
+    pub fn params(&self) -> &ConnectionParams {
+        &self.params
     }
 
     pub fn state(&self) -> State {
@@ -238,14 +238,14 @@ impl<F: Fabric> Qp<F> {
         &mut self.count
     }
 
-    /// Drops the queue pair, and then its receive buffers. The result settles up with the rail, and
+    /// Drops the queue pair, and then its receive buffers. The result updates the rail, and
     /// gives back the lines that no ring has.
     pub fn destroy(self) -> impl FnOnce(&mut Rail<F>) -> Vec<F::Buffer> + use<F> {
-        let Self { queue, sink, count, .. } = self;
+        let Self { queue, scratch, count, .. } = self;
         move |rail| {
             rail.give_cqes(queue.in_flight + usize::from(queue.unsignaled.requests > 0));
             queue.buffers.into_iter().for_each(|sent| rail.give_buffer(sent.buffer));
-            count.map(Count::into_line).into_iter().chain([sink]).collect()
+            count.map(Count::into_line).into_iter().chain([scratch]).collect()
         }
     }
 
@@ -257,7 +257,7 @@ impl<F: Fabric> Qp<F> {
         let was_heard = mem::take(&mut self.health.was_heard);
         let has_uncounted = self.has_uncounted() && self.purposes().next().is_none();
         // With no completion owed, the keepalive is only waiting for a CQE that others hold.
-        let is_timed = self.terms.link.has_no_retry_limit() && self.purposes().next().is_some();
+        let is_timed = self.params.link.has_no_retry_limit() && self.purposes().next().is_some();
         match &mut self.health.keepalive {
             Some(waited) if was_heard => *waited = Duration::ZERO,
             Some(waited) if is_timed && *waited + interval < timeout => *waited += interval,

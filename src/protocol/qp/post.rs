@@ -28,7 +28,7 @@ pub enum Source<'a, F: Fabric> {
     Chunk(Range<usize>),
     Buffer(Sent<F::Buffer>, Range<usize>),
     /// For a count, and for a result that nobody wants.
-    Sink,
+    Scratch,
     Memory(&'a F::Memory, Range<usize>),
 }
 
@@ -48,7 +48,7 @@ impl<F: Fabric> Qp<F> {
     /// that the atomic did not run.
     pub fn post_atomic_number(&mut self, rail: &mut Rail<F>, number: u8) -> Posted {
         self.admit(rail, false)?;
-        let (write, bytes) = (Operation::Write(atomic_number_at(self.terms.peer_line)), [number]);
+        let (write, bytes) = (Operation::Write(atomic_number_at(self.params.peer_line)), [number]);
         self.source_of(rail, &bytes).map(|source| self.post(rail, (write, source, Purpose::None)))
     }
 
@@ -61,7 +61,7 @@ impl<F: Fabric> Qp<F> {
     fn read_count(&mut self, rail: &mut Rail<F>, purpose: Purpose) {
         rail.counters().count_reads += u64::from(purpose == Purpose::Count);
         self.log.note_read(rail, self.outgoing.sequence);
-        self.post(rail, (Operation::Read(self.terms.peer_line), Source::Sink, purpose));
+        self.post(rail, (Operation::Read(self.params.peer_line), Source::Scratch, purpose));
     }
 
     /// Has the unsignaled requests, if any, get a completion. The WQE and the CQE for this are
@@ -124,7 +124,7 @@ impl<F: Fabric> Qp<F> {
     /// Posts a request that was admitted.
     #[inline(always)]
     pub(super) fn post(&mut self, rail: &mut Rail<F>, (operation, source, purpose): Request<F>) {
-        let (Terms { link, inline_bytes, .. }, queue) = (self.terms, &mut self.queue);
+        let (ConnectionParams { link, inline_bytes, .. }, queue) = (self.params, &mut self.queue);
         let (mut is_short, mut is_long) = (rail.spare_cqes() == 0, false);
         let is_write = matches!(operation, Operation::Write(_));
         let data = match &source {
@@ -135,7 +135,7 @@ impl<F: Fabric> Qp<F> {
                 is_long = is_uncopied(link, range.len());
                 Data::Buffer(&*buffer.memory, range.clone())
             }
-            Source::Sink => Data::Buffer(&self.sink, 0..COUNT_BYTES),
+            Source::Scratch => Data::Buffer(&self.scratch, 0..COUNT_BYTES),
             &Source::Memory(memory, ref range) => {
                 is_long = range.len() >= WATCHED_BYTES && link.has_no_retry_limit();
                 let inline = is_write && range.len() <= inline_bytes;
@@ -189,7 +189,7 @@ impl<F: Fabric> Qp<F> {
     /// Keeps a send's or a write's completion that has come before an earlier read's, and says whether
     /// it has.
     pub fn keep_if_early(&mut self) -> bool {
-        let is_early = self.terms.overtakes_reads && self.queue.awaits_read();
+        let is_early = self.params.overtakes_reads && self.queue.awaits_read();
         self.queue.early_completions += u16::from(is_early);
         is_early
     }
@@ -206,11 +206,11 @@ impl<F: Fabric> Qp<F> {
         rail.counters().send_completions += 1;
         let Batch { requests, buffers, purpose, .. } = self.queue.complete();
         if purpose != Purpose::None && !self.id.is_rma() {
-            load_count(&self.sink).into_iter().for_each(|count| self.collect(rail, count));
+            load_count(&self.scratch).into_iter().for_each(|count| self.collect(rail, count));
         }
         (0..buffers).for_each(|_| self.log.keep(rail, self.queue.take_buffer()));
         self.health.was_answered |=
-            purpose != Purpose::None || !self.terms.link.completes_locally();
+            purpose != Purpose::None || !self.params.link.completes_locally();
         rail.give_cqes(usize::from(requests));
         // The oldest batch is done even so, but the newest would now wait for ever. cxgb4 does this.
         if requests != unsignaled + 1 {

@@ -63,7 +63,7 @@ impl<F: Fabric> Qp<F> {
     }
 
     pub fn may_owe_messages(&self) -> bool {
-        self.has_uncounted() && (self.queue.in_flight > 0 || self.terms.link.completes_locally())
+        self.has_uncounted() && (self.queue.in_flight > 0 || self.params.link.completes_locally())
     }
 
     pub(super) fn framing_bytes(&self, by_ring: bool) -> usize {
@@ -108,7 +108,7 @@ impl<F: Fabric> Qp<F> {
     pub fn send_frame(&mut self, rail: &mut Rail<F>, by_ring: bool, it: Contents<'_>) -> Posted {
         self.admit_frame(rail, by_ring)?;
         let ((tag, messages, parts), bytes) = (it, bytes_in(it.2));
-        if bytes + self.framing_bytes(by_ring) <= self.terms.inline_bytes {
+        if bytes + self.framing_bytes(by_ring) <= self.params.inline_bytes {
             let header = self.next_header(tag);
             self.post_inline(rail, (by_ring, header), parts);
         } else {
@@ -242,7 +242,7 @@ impl<F: Fabric> Qp<F> {
         rail: &mut Rail<F>,
         bytes: &'a [u8],
     ) -> Posted<Source<'a, F>> {
-        if bytes.len() <= self.terms.inline_bytes {
+        if bytes.len() <= self.params.inline_bytes {
             return Ok(Source::Inline(bytes));
         }
         let mut buffer = self.take_buffer(rail, bytes.len())?;
@@ -261,7 +261,7 @@ impl<F: Fabric> Qp<F> {
 
     /// Its last completion has [`Purpose::Disconnect`].
     pub fn queue_last(&mut self, message: Control) {
-        let needs_read = self.terms.link.completes_locally();
+        let needs_read = self.params.link.completes_locally();
         let purpose = if needs_read { Purpose::None } else { Purpose::Disconnect };
         self.queue(Pending::Control(message, purpose));
         self.outgoing.pending.extend(needs_read.then_some(Pending::Read(Purpose::Disconnect)));

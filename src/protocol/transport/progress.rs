@@ -124,7 +124,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Gives a frame back, in any order.
     pub fn release(&self, frame: Frame<F>) {
-        self.readers.end(frame.loan);
+        self.readers.end(frame.index);
     }
 
     /// Grows with every poll.

@@ -65,7 +65,7 @@ impl<F: Fabric> Qp<F> {
     /// Lets the fast path send inline messages of up to `max_bytes`.
     pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
         let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let room_bytes = self.terms.inline_bytes.checked_sub(self.framing_bytes(true));
+        let room_bytes = self.params.inline_bytes.checked_sub(self.framing_bytes(true));
         let (Some(served), Some(room_bytes)) = (&self.served, room_bytes) else { return };
         if let sends @ 1.. = self.room_in_budget(rail, ring, MAX_BUDGET_BYTES) as u32 {
             let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
@@ -84,11 +84,11 @@ impl<F: Fabric> Qp<F> {
         let is_busy = self.outgoing.has_spent_buffers || self.log.was_read_at(sequence);
         let Some(Served(it)) = self.served.as_ref().filter(|_| is_busy) else { return };
         // It covers no message that has a better way to go.
-        let mut min_bytes = (self.terms.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
+        let mut min_bytes = (self.params.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
         if let Some(too_small) = ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
             min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
         }
-        let is_signaled = is_uncopied(self.terms.link, bytes + self.framing_bytes(true));
+        let is_signaled = is_uncopied(self.params.link, bytes + self.framing_bytes(true));
         let is_useless = bytes < min_bytes || is_signaled || max_burst == 0;
         if is_useless || self.log.is_full(sequence, rail.free_log_bytes()) {
             return;
