@@ -5,6 +5,7 @@ use std::{net::Ipv6Addr, sync::atomic::Ordering::Release, thread};
 
 use super::{explain, helper, report, state::State};
 use crate::protocol::{COUNTERS, Event, Port, Report};
+use crate::verbs::without_sigpipe;
 
 /// Leaves the CPU to peers and software devices while the last sends drain.
 const CLOSING_PAUSE: Duration = Duration::from_micros(50);
@@ -34,6 +35,8 @@ pub fn stop() {
     if state.settings.summary {
         print_summary(&state);
     }
+    // A driver may write to its sockets as they are closed.
+    without_sigpipe(|| drop(state));
 }
 
 fn print_summary(state: &State) {

@@ -272,7 +272,8 @@ impl Fabric for Verbs {
         owned.apply(self.rails[rail].initialize())?;
         let parks = self.rails[rail].corrected.flush_loses_completions;
         let (handshake, parked) = (Handshake::NotBegun, parks.then(|| self.parked.clone()));
-        let queue_pair = QueuePair::new(Arc::clone(&owned), rail);
+        let raises_sigpipe = self.rails[rail].corrected.raises_sigpipe;
+        let queue_pair = QueuePair::new(Arc::clone(&owned), rail, raises_sigpipe);
         Ok((queue_pair, Connection { rail, context, handshake, asked: None, owned, parked }))
     }
 

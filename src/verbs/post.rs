@@ -12,6 +12,7 @@ use super::fabric::Verbs;
 use super::memory::Buffer;
 use super::queue_pair::OwnedQp;
 use super::queues::Srq;
+use super::sigpipe::without_sigpipe;
 use super::sys::check;
 use crate::protocol::fabric::{
     self, Atomic, Buffer as _, Data, Operation, ReceiveQueue, WorkRequest,
@@ -35,7 +36,7 @@ pub struct QueuePair {
 
 impl Clone for QueuePair {
     fn clone(&self) -> Self {
-        Self::new(Arc::clone(&self.owned), self.rail)
+        Self { owned: Arc::clone(&self.owned), chain: Vec::new(), ..*self }
     }
 }
 
@@ -43,10 +44,11 @@ impl Clone for QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub(super) fn new(owned: Arc<OwnedQp>, rail: usize) -> Self {
+    pub(super) fn new(owned: Arc<OwnedQp>, rail: usize, raises_sigpipe: bool) -> Self {
         // SAFETY: the queue pair is live, and so is its context.
         let post_send = unsafe { (*(*owned.raw()).context).ops.post_send };
         let post_send = post_send.expect("a driver can send");
+        let post_send = if raises_sigpipe { post_without_sigpipe } else { post_send };
         Self { raw: owned.raw(), post_send, rail, owned, chain: Vec::new() }
     }
 
@@ -113,6 +115,18 @@ impl fabric::QueuePair<Verbs> for QueuePair {
         self.chain.clear();
         outcome
     }
+}
+
+/// # Safety
+///
+/// As for `ibv_post_send`.
+unsafe extern "C" fn post_without_sigpipe(
+    queue_pair: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    without_sigpipe(|| unsafe { ibv_post_send(queue_pair, first, refused) })
 }
 
 /// Writes the fields that the opcode uses, but for those of [`link`].

@@ -113,6 +113,13 @@ pub const QUIRKS: &[Quirk] = &[
         reason: "siw completes a send or a write before an earlier read",
         fixed_in: None,
     },
+    Quirk {
+        name: "sigpipe",
+        applies: |port| port.vendor_id == SOFT_IWARP,
+        correction: Correction::DiscardSigpipe,
+        reason: "siw raises SIGPIPE in a thread that posts just as the peer resets the connection",
+        fixed_in: None,
+    },
     // A first queue of 1 MiB spans the offset, and on this device it is not locked memory.
     Quirk {
         name: "cq_size",
@@ -146,6 +153,7 @@ pub enum Correction {
     AvoidFlushes,
     ConnectInThread,
     DatagramsToo,
+    DiscardSigpipe,
     ReorderCompletions,
     /// Nothing can be done but to name these parameters.
     IgnoredSettings(&'static [&'static str]),
@@ -168,6 +176,7 @@ impl fmt::Display for Correction {
                 write!(f, "a queue pair that never connected is kept until finalize")
             }
             Self::DatagramsToo => write!(f, "requests can go by udcm as well"),
+            Self::DiscardSigpipe => write!(f, "SIGPIPE is discarded during each post"),
             Self::ReorderCompletions => write!(f, "completions are put back in order"),
             Self::ConnectInThread => write!(f, "each request has a thread of its own"),
             Self::IgnoredSettings(names) => {
@@ -233,6 +242,7 @@ pub(super) struct Corrected {
     pub overtakes_reads: bool,
     pub connect_blocks: bool,
     pub rdmacm_may_stop: bool,
+    pub raises_sigpipe: bool,
     /// A device that the kernel runs has no doorbell to map.
     pub posts_by_system_call: bool,
 }
@@ -249,6 +259,7 @@ impl Corrected {
             overtakes_reads: false,
             connect_blocks: false,
             rdmacm_may_stop: false,
+            raises_sigpipe: false,
             posts_by_system_call: [SOFT_ROCE, SOFT_IWARP].contains(&port.vendor_id),
         };
         for found in quirks.iter().filter(|found| found.is_applied) {
@@ -260,6 +271,7 @@ impl Corrected {
                 Correction::MinCompletions(entries) => corrected.min_completions = entries,
                 Correction::AvoidFlushes => corrected.flush_loses_completions = true,
                 Correction::DatagramsToo => corrected.rdmacm_may_stop = true,
+                Correction::DiscardSigpipe => corrected.raises_sigpipe = true,
                 Correction::ReorderCompletions => corrected.overtakes_reads = true,
                 Correction::ConnectInThread => corrected.connect_blocks = true,
                 Correction::IgnoredSettings(_) | Correction::NeedsPortMapper => {}

@@ -35,6 +35,6 @@ fn mana_keeps_a_message_limit_that_it_reports_and_any_port_gets_one_for_zero() {
 fn only_iwarp_in_hardware_needs_the_port_mapper() {
     let iwarp = |vendor_id| names(&Identity { is_iwarp: true, ..port(vendor_id) });
     assert_eq!(iwarp(MARVELL), ["iwpmd"]);
-    assert_eq!(iwarp(SOFT_IWARP), ["connect", "order", "cq_size"]);
+    assert_eq!(iwarp(SOFT_IWARP), ["connect", "order", "sigpipe", "cq_size"]);
     assert!(names(&port(MARVELL)).is_empty());
 }
