@@ -171,6 +171,10 @@ impl Fault {
             Self::Completion(Status::RemoteAccess) => {
                 "Check that the program keeps a buffer or window until its transfers are complete."
             }
+            // On iWARP this can be all that is heard of a peer's exit.
+            Self::Completion(Status::Flushed) => {
+                "Check that the link is up. Look for an earlier error from the peer."
+            }
             Self::Completion(_) | Self::Silent => {
                 "Check that the peer is still running and that the link is up. If small messages \
                  pass and large ones fail, a switch has a smaller MTU: set btl_verbs_mtu."
