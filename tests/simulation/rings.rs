@@ -38,7 +38,7 @@ fn where_writes_may_land_out_of_order_small_frames_take_the_ring_and_long_ones_a
     world.plan(0, Step::paced(1, 8, 40));
     world.assert_whole();
     let before = world.counters(0);
-    world.plan(0, [Step::paced(1, 1100, 100), Step::paced(1, 1200, 10)].concat());
+    world.plan(0, [Step::paced(1, 2100, 100), Step::paced(1, 2200, 10)].concat());
     world.run();
     let after = world.counters(0);
     assert_eq!((after.ring_writes - before.ring_writes, after.sends - before.sends), (100, 10));
