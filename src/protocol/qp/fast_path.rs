@@ -16,7 +16,7 @@ pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
 /// The room that the fast path needs in a chunk, with nothing checked but each part's length.
 const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
 /// The longest record that has a checksum by default.
-const MAX_WARMED_BYTES: usize = 2176;
+const MAX_WARMED_BYTES: usize = record::stride_bytes(send::MAX_CHECKSUM_BYTES);
 
 /// Sends that need no thought.
 #[derive(Default)]

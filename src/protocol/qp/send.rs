@@ -3,7 +3,7 @@
 use super::*;
 
 /// Past this, summing a record at both ends and clearing it cost more than a SEND does.
-const MAX_CHECKSUM_BYTES: usize = 2048 + 96;
+pub(super) const MAX_CHECKSUM_BYTES: usize = 2048 + 96;
 
 /// A frame's tag, the number of its messages, and its payload.
 pub type Contents<'a> = (u8, usize, Parts<'a>);
