@@ -38,7 +38,7 @@ fn run(state: &State, waiter: &Waiter) {
         let next_timer = state.transport.serve(now, has_events);
         let next_look = state.settings.stall_report.map(|period| watch.look(now, period, state));
         explain::warn_of(&state.transport.take_losses());
-        explain::tell(&state.transport.take_news(), &state.transport.modex_entry.ports);
+        explain::tell(&state.transport.take_news(), &state.transport.modex_entry().ports);
         state.registrations.cache.apply_changes();
         let deadline = next_timer.into_iter().chain(next_look).min();
         has_events = waiter.wait(deadline.map(|deadline| deadline.saturating_sub(start.elapsed())));

@@ -9,7 +9,7 @@ use crate::{protocol::plan::Plan, settings::ModuleSettings, verbs::Speed};
 
 /// Fills the module in, before Open MPI is given it.
 pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, speed: Speed) {
-    let (settings, plan) = (&state.settings.module, &state.transport.plan);
+    let (settings, plan) = (&state.settings.module, state.transport.plan());
     // SAFETY: a C structure of numbers, pointers and optional functions.
     let mut module: Module = unsafe { std::mem::zeroed() };
     module.btl_component = component;
@@ -37,7 +37,7 @@ pub fn describe(component: *mut sys::mca_btl_base_component_t, state: &State, sp
 }
 
 fn describe_limits(module: &mut Module, state: &State, speed: Speed) {
-    let (settings, plan) = (&state.settings.module, &state.transport.plan);
+    let (settings, plan) = (&state.settings.module, state.transport.plan());
     module.btl_rdma_pipeline_send_length = settings.rdma_pipeline_send_length;
     // With puts alone, ob1 never finishes a truncated receive that takes several. 0 is no limit.
     module.btl_rdma_pipeline_frag_size =
@@ -54,7 +54,7 @@ fn describe_limits(module: &mut Module, state: &State, speed: Speed) {
     let limit = plan.cache_limit_bytes.map_or(usize::MAX, |bytes| (bytes / 8).max(4096));
     (module.btl_put_limit, module.btl_get_limit) = (limit, limit);
     // An inline put needs no registration, which spares osc/rdma a copy.
-    let inline_bytes = state.transport.rails.iter().map(|rail| rail.max_inline_bytes);
+    let inline_bytes = state.transport.rails().iter().map(|rail| rail.max_inline_bytes);
     module.btl_put_local_registration_threshold =
         inline_bytes.fold(plan.config.max_inline_bytes, usize::min);
 }

@@ -19,7 +19,7 @@ fn add(state: &State, name: Name, is_like_us: bool) -> Option<*mut RawEndpoint> 
         }
         Err(fault) => fault,
     };
-    let (ours, theirs) = (&state.transport.modex_entry.ports, entry.ok().map(|it| it.ports));
+    let (ours, theirs) = (&state.transport.modex_entry().ports, entry.ok().map(|it| it.ports));
     let explain = || explain::out_of_reach(name, &fault, ours, theirs.as_deref());
     let is_required = state.settings.require;
     match fault {

@@ -123,7 +123,7 @@ impl State {
         if !failure.had_work && self.may_leave(failure.id, failure.peer) {
             return self.transport.release_endpoint(failure.id);
         }
-        let text = explain::failure(failure, &self.transport.modex_entry);
+        let text = explain::failure(failure, self.transport.modex_entry());
         let Some(on_error) = *self.on_error.lock() else { report::die(&text) };
         report::error(&text);
         let (flags, proc) = (sys::MCA_BTL_ERROR_FLAGS_FATAL as i32, modex::proc_of(failure.peer));

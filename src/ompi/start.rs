@@ -32,7 +32,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         Err(fault) => return step_aside(&format!("{fault}. {}", fault.remedy()), true, &settings),
     };
 
-    let plan = &transport.plan;
+    let plan = transport.plan();
     report::verbose(|| {
         let queues = settings::receive_queues_text(&plan.config.queues);
         format!("receive queues as fitted to the device and the memlock limit: {queues}")
@@ -55,7 +55,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         settings,
     });
     module::describe(component, &state, speed);
-    modex::publish(&state.transport.modex_entry);
+    modex::publish(state.transport.modex_entry());
     State::replace(Some(Arc::clone(&state)));
     if let Err(error) = helper::start(state, waiter) {
         report::die(&format!("cannot start the helper thread: {error}"));

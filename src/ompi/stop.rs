@@ -31,7 +31,7 @@ pub fn stop() {
     state.is_stopped.store(true, Release);
     helper::join();
     explain::warn_of(&transport.take_losses());
-    explain::tell(&transport.take_news(), &transport.modex_entry.ports);
+    explain::tell(&transport.take_news(), &transport.modex_entry().ports);
     if state.settings.summary {
         print_summary(&state);
     }
@@ -43,7 +43,7 @@ fn print_summary(state: &State) {
     let (own, counters) = (report::own_process(), state.counters());
     let prefix = format!("rank={} host={}", own.name.rank, own.host);
     let cache = state.registrations.describe();
-    let ports = state.transport.rails.iter().enumerate().map(|(rail, capabilities)| {
+    let ports = state.transport.rails().iter().enumerate().map(|(rail, capabilities)| {
         let Port { number, gid, mtu_bytes, method, .. } = capabilities.port;
         let device = capabilities.name.rsplit_once(':').map_or("", |(device, _)| device);
         let (gid, bytes) = (Ipv6Addr::from(gid), state.transport.rma_bytes(rail));

@@ -77,14 +77,14 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         self.has_events |= may_have_events;
         let mut steps = 0;
         loop {
-            let task = self.data.lock().btl.next_task();
+            let task = self.data.lock().btl().next_task();
             if let Some(task) = task {
                 self.perform(task);
             } else if let Some(timer) = self.timers.pop_due() {
                 self.fire(timer);
             } else if steps < STEPS_PER_CALL && self.take_cm_step() {
                 (steps, self.clock.may_have_blocked) = (steps + 1, true);
-            } else if self.data.lock().btl.try_sleep(steps == STEPS_PER_CALL) {
+            } else if self.data.lock().btl().try_sleep(steps == STEPS_PER_CALL) {
                 break;
             }
         }
@@ -115,7 +115,7 @@ impl<F: Fabric, C: Client> Helper<F, C> {
             }
             Task::Close => {
                 self.cm.close();
-                let close_timeout = self.data.lock().btl.config.close_timeout;
+                let close_timeout = self.data.lock().btl().config().close_timeout;
                 let interval = (close_timeout / CLOSING_ROUNDS).max(TICK);
                 if self.keepalive_interval.replace(interval) != Some(interval) {
                     self.timers.after(interval, Timer::Keepalive(interval));

@@ -8,7 +8,7 @@ mod progress;
 mod send;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::{hint::cold_path, mem, sync::Arc, time::Duration};
+use std::{hint::cold_path, sync::Arc, time::Duration};
 
 use super::{data_path::*, endpoint::*, helper::Helper, plan::Plan, reassembly::Reassembly};
 use super::{qp::FastPath, qp::MAX_BUDGET_BYTES, wire::*, *};
@@ -25,10 +25,9 @@ pub struct Transport<F: Fabric, C: Client> {
     has_more: AtomicBool,
     readers: Arc<Readers>,
     reassembly: Lock<Reassembly>,
-    pub plan: Plan,
-    /// What to publish.
-    pub modex_entry: ModexEntry,
-    pub rails: Vec<Capabilities>,
+    plan: Plan,
+    modex_entry: ModexEntry,
+    rails: Vec<Capabilities>,
 }
 
 impl<F: Fabric, C: Client> Transport<F, C> {
@@ -36,12 +35,25 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub fn new(fabric: F, config: &Config, name: Name, token: u64) -> Result<Self> {
         let (plan, rails) = (Plan::fit(config, fabric.rails())?, fabric.rails().to_vec());
         let btl = Btl::new(&fabric, &plan.config, plan.slots, name, token);
-        let (readers, modex_entry) = (Readers::new(), btl.modex_entry.clone());
+        let (readers, modex_entry) = (Readers::new(), btl.modex_entry().clone());
         let data = Arc::new(Lock::new(DataPath::new(btl, Arc::clone(&readers))));
         let helper = Lock::new(Helper::new(fabric, &plan, &data)?);
         let (epoch, has_more) = (AtomicU64::new(1), AtomicBool::new(false));
         let reassembly = Lock::default();
         Ok(Self { data, helper, epoch, has_more, readers, reassembly, plan, modex_entry, rails })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// What to publish.
+    pub fn modex_entry(&self) -> &ModexEntry {
+        &self.modex_entry
+    }
+
+    pub fn rails(&self) -> &[Capabilities] {
+        &self.rails
     }
 
     /// Checks that a process can be reached. Connects nothing, and keeps the entry only in place of
@@ -52,7 +64,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// This process, which reaches itself as it does any other.
     pub fn own_endpoint(&self) -> Handle<F> {
-        let name = self.data.lock().btl.name;
+        let name = self.data.lock().btl().name();
         self.data.lock().handle_of(name)
     }
 
@@ -102,17 +114,17 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Whether every peer has everything, or is gone.
     pub fn is_closed(&self) -> bool {
-        self.data.lock().btl.connections == 0
+        !self.data.lock().btl().has_connections()
     }
 
     /// What the user must be told of. The helper is woken for each.
     pub fn take_losses(&self) -> Vec<Loss> {
-        mem::take(&mut self.data.lock().btl.losses)
+        self.data.lock().btl().take_losses()
     }
 
     /// The same.
     pub fn take_news(&self) -> Vec<RailNews> {
-        mem::take(&mut self.data.lock().btl.news.untold)
+        self.data.lock().btl().take_news()
     }
 
     pub fn counters(&self) -> Counters {
@@ -121,7 +133,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// The bytes that puts and gets have moved over a rail.
     pub fn rma_bytes(&self, rail: usize) -> u64 {
-        self.data.lock().btl.rma_bytes[rail]
+        self.data.lock().btl().rma_bytes(rail)
     }
 
     pub fn has_unfinished_rma(&self) -> bool {

@@ -110,7 +110,7 @@ fn the_default_limit_follows_the_device_the_hosts_ranks_and_locked_memory() {
     let limit = |kind, ranks_on_host, memlock_bytes| {
         let setup = Setup::new(kind, 2)
             .config(|it| (it.ranks_on_host, it.memlock_bytes) = (ranks_on_host, memlock_bytes));
-        World::new(&setup).transport(0).plan.max_connections
+        World::new(&setup).transport(0).plan().max_connections
     };
     assert_eq!([1, 128].map(|ranks| limit(Kind::Roce, ranks, None)), [98_304, 768]);
     assert_eq!([8 << 20, 1 << 19].map(|bytes| limit(Kind::Roce, 1, Some(bytes))), [64, 8]);

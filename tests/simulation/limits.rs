@@ -73,7 +73,7 @@ fn eight_mebibytes_of_memlock_keep_the_fast_path_and_leave_room_for_transfers() 
         world.run();
         assert_eq!(world.counters(0).ring_writes - before.ring_writes, 128);
         // Three eighths of the limit, less what a driver may pin for eight queue pairs.
-        assert!(world.transport(0).plan.cache_limit_bytes.unwrap() >= (3 << 20) - (512 << 10));
+        assert!(world.transport(0).plan().cache_limit_bytes.unwrap() >= (3 << 20) - (512 << 10));
         world.finish();
     }
 }

@@ -77,7 +77,7 @@ impl Session {
         let name = Name { job: 0, rank: is_listener.into() };
         let token = RandomState::new().hash_one(name);
         let transport = Transport::new(fabric, &config, name, token).map_err(explain)?;
-        let room_bytes = transport.plan.cache_limit_bytes.unwrap_or(usize::MAX);
+        let room_bytes = transport.plan().cache_limit_bytes.unwrap_or(usize::MAX);
         let part_bytes = room_bytes / registrar.devices() / (window::PARTS + 1);
         let source =
             pattern(token, 1 << part_bytes.clamp(MIN_TRANSFER_BYTES, TRANSFER_BYTES).ilog2());
@@ -98,7 +98,7 @@ impl Session {
         let (window_address, window_keys) = self.window.offer();
         let window_bytes = self.window.part_bytes;
         Introduction {
-            modex_entry: self.transport.modex_entry.encode(),
+            modex_entry: self.transport.modex_entry().encode(),
             window_address,
             window_bytes,
             window_keys,
@@ -107,7 +107,7 @@ impl Session {
 
     pub fn introduce(&mut self, theirs: Introduction) -> Result<Peer> {
         let (ours, modex_entry) = (
-            &self.transport.modex_entry,
+            self.transport.modex_entry(),
             ModexEntry::decode(&theirs.modex_entry).map_err(explain)?,
         );
         let name = Name { rank: 1 - self.name.rank, ..self.name };
@@ -140,7 +140,7 @@ impl Session {
         bytes: usize,
         meeting: &mut Meeting,
     ) -> Result<()> {
-        let message = pattern(self.transport.modex_entry.token, bytes);
+        let message = pattern(self.transport.modex_entry().token, bytes);
         self.transport.send(&peer.endpoint, TAG, message, |_| Ok(peer.modex_entry.clone()));
         // Messages of different sizes may take different queues, and overtake each other.
         let message = self.run_until(meeting, |this, _| {
@@ -163,7 +163,7 @@ impl Session {
             let outcome = self.run_until(meeting, |this, _| this.finished_transfer.take())?;
             ensure!(outcome == Outcome::Done, "the other host became unreachable");
         }
-        verify(&self.window.fetched()[..bytes], self.transport.modex_entry.token, bytes)
+        verify(&self.window.fetched()[..bytes], self.transport.modex_entry().token, bytes)
     }
 
     /// Serves the peer until it too has passed, then closes.

@@ -214,7 +214,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         let mut fault = None;
         for index in in_turn(first) {
             let Route { rail, .. } = routes[index];
-            if let Err(lost) = self.data.lock().btl.rails[rail].check_not_lost() {
+            if let Err(lost) = self.data.lock().btl().check_not_lost(rail) {
                 backoff.hopeless |= 1 << index;
                 fault.get_or_insert(lost);
             }

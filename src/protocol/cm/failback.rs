@@ -29,7 +29,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
 
     pub(super) fn test_home(&mut self, home @ (endpoint, rail): Home) {
         let Needs { routes, revivals, homes, .. } = self.needs_of(endpoint);
-        let is_lost = self.data.lock().btl.rails[rail].check_not_lost().is_err();
+        let is_lost = self.data.lock().btl().check_not_lost(rail).is_err();
         let routes =
             routes.filter(|_| homes.contains(&rail) && !is_lost && !self.backoffs.is_closing);
         let Some((routes, route)) = routes.as_ref().and_then(|it| Some((it, *it.on_rail(rail)?)))

@@ -77,7 +77,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
                 Ok((id, None)) => self.send_again(id),
                 Err(kind) => self.reject(from, &request, kind),
             },
-            _ => self.data.lock().btl.counters.dropped_handshakes += 1,
+            _ => self.data.lock().btl().counters().dropped_handshakes += 1,
         }
     }
 
@@ -86,7 +86,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         let (endpoint, role) =
             (self.data.lock().handle_of(request.from()).id, Role::decode(request.role));
         // The requester then tries its other routes.
-        self.data.lock().btl.rails[rail].check_not_lost().map_err(|_| AtLimit)?;
+        self.data.lock().btl().check_not_lost(rail).map_err(|_| AtLimit)?;
         if role == Role::Failback {
             return Err(Reachable);
         }
@@ -227,7 +227,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         self.with_endpoint(id, Endpoint::report_recovery);
         let is_wanted = self.needs_of(id.endpoint()).wants(id.role())
             && self.connection_for(wish).is_some_and(|it| it.id == id);
-        let may_end = state.is_none() || self.data.lock().btl.may_drop_reply(id);
+        let may_end = state.is_none() || self.data.lock().btl().may_drop_reply(id);
         let is_failed_test = id.role() == Role::Failback && waited > FIRST_ATTEMPT_TIME;
         let is_in_the_way = !may_end && waited > self.timeout() && self.is_crowded();
         if is_failed_test

@@ -67,8 +67,8 @@ pub struct ConnectionManager<F: Fabric, C: Client> {
 impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     /// Sets up the first rail.
     pub fn new(fabric: F, plan: &Plan, data: &Arc<Lock<DataPath<F, C>>>) -> Result<Self> {
-        let name = data.lock().btl.name;
-        let own = CmMessage::new(name, data.lock().btl.modex_entry.token);
+        let name = data.lock().btl().name();
+        let own = CmMessage::new(name, data.lock().btl().modex_entry().token);
         let (data, plan) = (Arc::clone(data), plan.clone());
         let (connections, rails, backoffs, failbacks, room, service, polls, grown_bytes, timers) =
             Default::default();
@@ -252,7 +252,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         self.data.lock().serve(Some(id.rail()));
         let mut lines = self.data.lock().with_rail(id.rail(), give_back);
         lines.extend(ring.map(|ring| ring.reader.count.into_line()));
-        self.data.lock().btl.slots.give_back(id);
+        self.data.lock().btl().slots().give_back(id);
         self.give_back(id, claim, lines);
     }
 }

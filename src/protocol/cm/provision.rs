@@ -62,7 +62,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         };
         check(pinned_bytes, self.plan.pool_limit_bytes.filter(|_| need == Optional))?;
         let buffers = self.fabric.allocate(rail, count, bytes, access).or_else(|error| {
-            self.ask_for_memory();
+            self.data.lock().btl().ask_for_memory();
             check(pinned_bytes + self.plan.overhead_bytes, self.plan.config.memlock_bytes)?;
             Err(Fault::from(error))
         })?;
@@ -76,16 +76,10 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     }
 
     pub(super) fn count_pinned_bytes(&self) {
-        let counters = &mut self.data.lock().btl.counters;
+        let mut data = self.data.lock();
+        let counters = data.btl().counters();
         counters.pinned_bytes = self.pinned_bytes() as u64;
         counters.peak_pinned_bytes = counters.peak_pinned_bytes.max(counters.pinned_bytes);
-    }
-
-    fn ask_for_memory(&self) {
-        let reports = &mut self.data.lock().btl.reports;
-        if !matches!(reports.back(), Some(Report::MemoryWanted)) {
-            reports.push_back(Report::MemoryWanted);
-        }
     }
 
     pub(super) fn set_up_first_rail(&mut self) -> Result<()> {
@@ -97,7 +91,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
 
     /// Every class gets a slab now, so that whoever later waits for one is owed a completion.
     fn set_up_rail(&mut self, rail: usize) -> Result<()> {
-        self.data.lock().btl.rails[rail].check_not_lost()?;
+        self.data.lock().btl().check_not_lost(rail)?;
         for class in self.rails[rail].slabs..CLASSES {
             self.grow_free_list(rail, class, Essential)?;
             self.rails[rail].slabs += 1;
@@ -119,8 +113,8 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     }
 
     pub fn grow_free_list(&mut self, rail: usize, class: usize, need: Need) -> Result<()> {
-        self.data.lock().btl.rails[rail].check_not_lost()?;
-        let shape = self.data.lock().btl.rails[rail].free_list(class).next_slab();
+        self.data.lock().btl().check_not_lost(rail)?;
+        let shape = self.data.lock().btl().rails()[rail].free_list(class).next_slab();
         let buffers =
             if shape.0 == 0 { Vec::new() } else { self.allocate(rail, (shape, Local, need))?.0 };
         self.data.lock().with_rail(rail, |rail| rail.free_list(class).add_slab(buffers));
@@ -175,8 +169,9 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     /// Creates a shared queue if need be, and gives it the buffers for one more user.
     fn stock_srq(&mut self, rail: usize, queue: u8) -> Result<F::Srq> {
         let spec = self.plan.config.queues[usize::from(queue)];
-        let known =
-            self.data.lock().btl.rails[rail].srq(queue).map(|(srq, all)| (srq.clone(), all.len()));
+        let known = self.data.lock().btl().rails()[rail]
+            .srq(queue)
+            .map(|(srq, all)| (srq.clone(), all.len()));
         let create = || self.fabric.create_srq(rail, spec.depth).map(|srq| (srq, 0));
         let (srq, stock) = known.map_or_else(create, Ok)?;
         let users = self.rails[rail].srq_users[usize::from(queue)] + 1;
@@ -208,11 +203,11 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         };
         let (handle, qp, claim) = self.get_qp(id).inspect_err(|fault| {
             // Drivers pin their queues too, so cached registrations may be in the way of any step.
-            matches!(fault, Fault::Device(_)).then(|| self.ask_for_memory());
+            matches!(fault, Fault::Device(_)).then(|| self.data.lock().btl().ask_for_memory());
         })?;
         self.rails[rail].cqes[claim.cq as usize].1 -= claim.receives;
         claim.srq.inspect(|&queue| self.rails[rail].srq_users[usize::from(queue)] += 1);
-        self.data.lock().btl.counters.open_queue_pairs += 1;
+        self.data.lock().btl().counters().open_queue_pairs += 1;
         let message = CmMessage { role: role.encode(), qp: self.describe(id, &qp), ..self.own };
         let (is_stopped, waited, is_own_passive_end, uses, evicted) = Default::default();
         let (qp, last_used) = (Some(qp), self.timers.now);
@@ -243,7 +238,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         rail.pinned_bytes -= claim.pinned_bytes;
         self.grown_bytes -= claim.grown_bytes;
         self.count_pinned_bytes();
-        self.data.lock().btl.counters.open_queue_pairs -= 1;
+        self.data.lock().btl().counters().open_queue_pairs -= 1;
         self.release_if_lost(id.rail());
     }
 

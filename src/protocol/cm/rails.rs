@@ -11,7 +11,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
     }
 
     fn is_up(&mut self, rail: usize) -> bool {
-        let is_lost = self.data.lock().btl.rails[rail].check_not_lost().is_err();
+        let is_lost = self.data.lock().btl().check_not_lost(rail).is_err();
         !is_lost && self.fabric.is_port_active(rail)
     }
 

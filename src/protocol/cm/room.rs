@@ -100,7 +100,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         for (.., id) in candidates.into_iter().take(staying + spare - self.plan.max_connections) {
             self.connection(id).0.evicted = Some(now);
             self.with_endpoint(id, |endpoint, btl| {
-                btl.counters.evictions += u64::from(endpoint.evict(btl, id))
+                btl.counters().evictions += u64::from(endpoint.evict(btl, id))
             });
         }
     }

@@ -32,7 +32,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
 
     pub(super) fn end_service_period(&mut self) {
         let Service { is_muted: was_muted, since, events, first_poll, first_atomic } = self.service;
-        let (now, counters) = (self.timers.now, self.data.lock().btl.counters.clone());
+        let (now, counters) = (self.timers.now, self.data.lock().btl().counters().clone());
         let atomics = counters.software_atomics + counters.atomics_served;
         let periods = ((now - since).as_nanos() / PERIOD.as_nanos()).max(1) as u64;
         let is_busy = if was_muted {

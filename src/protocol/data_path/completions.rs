@@ -7,7 +7,7 @@ const MAX_DRAINING_POLLS: usize = 1 << 20;
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn add_cq(&mut self, rail: usize, kind: CqKind, cq: F::Cq) {
-        let is_polled = kind == CqKind::Main || self.btl.uses_software_atomics;
+        let is_polled = kind == CqKind::Main || self.btl.uses_software_atomics();
         self.cqs.insert(self.polled_cqs, (rail, cq));
         self.polled_cqs += usize::from(is_polled);
     }
@@ -68,7 +68,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                 match self.cqs[cq].1.poll() {
                     Some(0) => break,
                     Some(count) => self.complete_all(cq, count),
-                    None => return self.btl.rails[own_rail].lose(POLL_FAILED.into()),
+                    None => return self.btl.rails()[own_rail].lose(POLL_FAILED.into()),
                 }
             }
         }
@@ -94,10 +94,10 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                 }
                 WorkId::SrqReceive { queue, index } => {
                     let place = Place::Srq { queue, index };
-                    match btl.rails[rail].complete_srq_receive(queue, queue_pair) {
+                    match btl.rails()[rail].complete_srq_receive(queue, queue_pair) {
                         Some(qp) if endpoints.of(qp).complete_receive(btl, (qp, place), result) => {
                         }
-                        _ => btl.rails[rail].repost(queue, index),
+                        _ => btl.rails()[rail].repost(queue, index),
                     }
                 }
             }

@@ -35,7 +35,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Catches up with what the layer above has done since the lock was let go.
     #[inline(always)]
     pub fn resume_poll(&mut self) {
-        if !self.btl.coalescer.holders.is_empty() {
+        if self.btl.coalescer().holders() > 0 {
             self.release_held();
         }
         if self.in_use.has_any_to_take_back() {
@@ -55,20 +55,14 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.run_pending();
     }
 
-    pub fn queued_events(&self) -> usize {
-        self.btl.reports.len() + self.btl.frames.len()
-    }
-
     pub fn next_queued(&mut self) -> Option<Event<F, C>> {
-        let finished = self.btl.slots.take_finished().map(|it| Report::Rma(it, Outcome::Done));
-        let report = finished.or_else(|| self.btl.reports.pop_front());
-        report.map(Event::Report).or_else(|| self.next_frame().map(Event::Frame))
+        self.btl.next_report().map(Event::Report).or_else(|| self.next_frame().map(Event::Frame))
     }
 
     #[inline(always)]
     pub fn next_frame(&mut self) -> Option<Frame<F>> {
         let is_alone = self.in_use.is_empty();
-        let arrival = self.btl.frames.pop_front_if(|_| is_alone || self.in_use.has_room())?;
+        let arrival = self.btl.next_frame_if(|| is_alone || self.in_use.has_room())?;
         let endpoint = Arc::as_ptr(self.endpoints.handle(arrival.qp.endpoint()));
         Some(self.give_out(is_alone, endpoint, arrival))
     }
@@ -79,26 +73,26 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         endpoint: Sender<F>,
         it: Arrival<F::Buffer>,
     ) -> Frame<F> {
-        self.btl.counters.messages_received += u64::from(it.messages);
+        self.btl.counters().messages_received += u64::from(it.messages);
         let index = self.in_use.add(is_alone, it.qp, it.place, it.messages.into());
         Frame { endpoint, tag: it.tag, payload: it.payload, index }
     }
 
     pub fn visit_rings(&mut self) -> Cursor {
-        self.btl.rings.look_at_cold();
-        Cursor { rings: self.btl.rings.hot.len(), frames: 0 }
+        self.btl.rings().look_at_cold();
+        Cursor { rings: self.btl.rings().hot().len(), frames: 0 }
     }
 
     /// Only while no frame is queued.
     #[inline(always)]
     pub fn next_record(&mut self, cursor: &mut Cursor) -> Option<Frame<F>> {
-        while let Some(ring) = self.btl.rings.hot.get_mut(cursor.rings.wrapping_sub(1)) {
+        while let Some(ring) = self.btl.rings().hot().get_mut(cursor.rings.wrapping_sub(1)) {
             let (id, reader, next) =
                 (ring.qp, &mut ring.reader, Cursor { rings: cursor.rings - 1, frames: 0 });
             if reader.is_empty() {
                 match reader.has_unit_to_clear() {
                     true => self.clear_ring(id)?,
-                    false => self.btl.rings.note_empty(next.rings),
+                    false => self.btl.rings().note_empty(next.rings),
                 }
                 *cursor = next;
                 continue;
@@ -122,7 +116,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
                 *cursor = next;
             }
             let endpoint = Arc::as_ptr(&ring.endpoint);
-            self.btl.counters.ring_arrivals += 1;
+            self.btl.counters().ring_arrivals += 1;
             let frame = self.give_out(is_alone, endpoint, arrival);
             if header.credits != Credits::NONE {
                 self.use_credits(id, header.credits);
@@ -143,24 +137,24 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// This and the next give `None` if the visit must end, as when they have queued a frame.
     #[cold]
     fn check_ring(&mut self, id: QpId) -> Option<()> {
-        self.btl.rings.of(id)?.check().map_err(|error| self.fail_qp(id, error.into())).ok()
+        self.btl.rings().of(id)?.check().map_err(|error| self.fail_qp(id, error.into())).ok()
     }
 
     #[cold]
     fn clear_ring(&mut self, id: QpId) -> Option<()> {
         // Another queue's message may be waiting among the completions, and the credit would let
         // the ring overtake it further.
-        if self.btl.config.queues.len() > 1 {
+        if self.btl.config().queues.len() > 1 {
             self.serve(None);
         }
         if !self.has_frame_of(id) {
-            let units = self.btl.rings.of(id)?.clear();
+            let units = self.btl.rings().of(id)?.clear();
             self.with_endpoint(id, |it, btl| it.with_qp(btl, id, |qp, _| qp.owe_ring_units(units)));
         }
-        self.btl.frames.is_empty().then_some(())
+        (!self.btl.has_frames()).then_some(())
     }
 
     pub(super) fn has_frame_of(&self, id: QpId) -> bool {
-        self.in_use.has_frame_of(id) || self.btl.frames.iter().any(|frame| frame.qp == id)
+        self.in_use.has_frame_of(id) || self.btl.has_frame_of(id)
     }
 }

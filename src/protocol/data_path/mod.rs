@@ -23,7 +23,7 @@ pub struct DataPath<F: Fabric, C: Client> {
     /// Each with its rail. Progress polls the first `polled_cqs`.
     cqs: Vec<(usize, F::Cq)>,
     polled_cqs: usize,
-    pub btl: Btl<F, C>,
+    btl: Btl<F, C>,
     in_use: FramesInUse,
 }
 
@@ -38,6 +38,11 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         }
     }
 
+    /// Whatever is done to its rails must be followed by a call that runs what is pending.
+    pub fn btl(&mut self) -> &mut Btl<F, C> {
+        &mut self.btl
+    }
+
     #[inline(always)]
     pub fn with_endpoint<T>(
         &mut self,
@@ -50,7 +55,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     pub fn with_rail<T>(&mut self, rail: usize, action: impl FnOnce(&mut Rail<F>) -> T) -> T {
-        let result = action(&mut self.btl.rails[rail]);
+        let result = action(&mut self.btl.rails()[rail]);
         self.run_pending();
         result
     }
@@ -106,7 +111,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     pub fn add_endpoint(&mut self, name: Name, entry: &ModexEntry) -> Result<Handle<F>> {
-        pairing::pair((self.btl.name, &self.btl.modex_entry), (name, entry))?;
+        pairing::pair((self.btl.name(), self.btl.modex_entry()), (name, entry))?;
         let handle = self.handle_of(name);
         if self.endpoints.if_used(handle.id).is_some() {
             self.with_endpoint(handle.id, |endpoint, btl| endpoint.break_outdated(btl, entry));
@@ -117,7 +122,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
 
     #[inline(always)]
     fn run_pending(&mut self) {
-        if !self.btl.runnable.is_empty() || self.btl.rails.iter().any(Rail::needs_attention) {
+        if self.btl.has_pending() {
             while self.take_step().is_some() {}
         }
     }
@@ -127,13 +132,13 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     #[inline(never)]
     fn take_step(&mut self) -> Option<()> {
         let Self { btl, endpoints, .. } = self;
-        if let Some((id, resource)) = btl.rails.iter_mut().find_map(Rail::next_waiter) {
+        if let Some((id, resource)) = btl.rails().iter_mut().find_map(Rail::next_waiter) {
             endpoints.qp(id).into_iter().for_each(|qp| qp.stop_waiting(resource));
             endpoints.of(id).run(btl);
-        } else if let Some(id) = btl.runnable.pop_front() {
+        } else if let Some(id) = btl.next_runnable() {
             endpoints.get(id).run(btl);
         } else {
-            let mut rails = btl.rails.iter_mut().enumerate();
+            let mut rails = btl.rails().iter_mut().enumerate();
             let (rail, notice) = rails.find_map(|(rail, it)| Some((rail, it.next_notice()?)))?;
             self.act_on(rail, notice);
         }
@@ -148,13 +153,13 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
             }
             Notice::Broken(_) => {}
             Notice::Lost(fault) => {
-                for id in self.btl.rails[rail].qps() {
+                for id in self.btl.rails()[rail].qps() {
                     self.endpoints.of(id).fail_qp(&mut self.btl, id, fault.clone());
                 }
                 self.btl.add_task(Task::RailLost(rail, fault));
             }
             Notice::Short => {
-                while let Some(id) = self.btl.rails[rail].unsignaled().pop() {
+                while let Some(id) = self.btl.rails()[rail].unsignaled().pop() {
                     self.endpoints.qp(id).into_iter().for_each(|qp| qp.unlist(self.btl.rail(id)));
                 }
             }
@@ -165,7 +170,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
 
     #[inline(never)]
     fn release_held(&mut self) {
-        while let Some(id) = self.btl.coalescer.holders.pop() {
+        while let Some(id) = self.btl.coalescer().next_holder() {
             self.endpoints.get(id).end_burst(&mut self.btl);
         }
         self.run_pending();
@@ -174,19 +179,13 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Asks for a completion for every request in flight, after which every pool is whole again.
     pub fn flush(&mut self) {
         self.resume_poll();
-        self.btl.rails.iter_mut().for_each(|rail| rail.notify(Notice::Short));
+        self.btl.rails().iter_mut().for_each(|rail| rail.notify(Notice::Short));
         self.run_pending();
     }
 
     pub fn close(&mut self) {
         self.release_held();
-        self.btl.is_closing = true;
-        let failures = self.btl.reports.iter().filter_map(|report| match report {
-            Report::Failure(failure) => failure.loss.clone(),
-            _ => None,
-        });
-        self.btl.losses.extend(failures);
-        self.btl.add_task(Task::Close);
+        self.btl.close();
         self.endpoints.iter().for_each(|endpoint| endpoint.schedule(&mut self.btl));
         self.run_pending();
     }
@@ -203,16 +202,16 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     /// Moves on what is held or stalled, and says whether there is to be another tick. What arrives
     /// meanwhile waits for the application's next poll.
     pub fn tick(&mut self) -> bool {
-        self.btl.coalescer.is_in_tick = true;
+        self.btl.coalescer().set_in_tick(true);
         self.resume_poll();
-        self.btl.coalescer.is_in_tick = false;
-        if self.btl.stalled > 0 {
-            while let Some(id) = self.btl.ticked.pop() {
+        self.btl.coalescer().set_in_tick(false);
+        if self.btl.stalled() > 0 {
+            while let Some(id) = self.btl.next_ticked() {
                 self.endpoints.get(id).tick(&mut self.btl);
             }
             self.serve(None);
             // Records may bring credits.
-            for id in self.btl.rings.open_ids() {
+            for id in self.btl.rings().open_ids() {
                 self.with_endpoint(id, |endpoint, btl| endpoint.take_records(btl, id));
             }
         }
@@ -227,9 +226,9 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     pub fn may_offer_ring(&mut self, id: QpId) -> bool {
-        let (open, max_rings) = (self.btl.rings.open_ids(), self.btl.config.max_eager_rdma);
+        let (open, max_rings) = (self.btl.rings().open_ids(), self.btl.config().max_eager_rdma);
         let is_live = self.endpoints.qp(id).is_some_and(|qp| qp.is_live());
-        is_live && open.len() < max_rings && !open.contains(&id) && !self.btl.is_closing
+        is_live && open.len() < max_rings && !open.contains(&id) && !self.btl.is_closing()
     }
 
     /// Takes the buffer, unless the queue pair has closed meanwhile.
@@ -237,16 +236,16 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         let Some(qp) = self.endpoints.qp(id).filter(|qp| qp.is_live()) else { return };
         let count = qp.count().take().expect("a queue pair has one ring");
         let reader =
-            RingReader::new(buffer.remove(0), self.btl.config.ring_bytes, has_checksum, count);
+            RingReader::new(buffer.remove(0), self.btl.config().ring_bytes, has_checksum, count);
         qp.queue(Pending::Control(Control::RingOffer(reader.offer()), Purpose::None));
         let endpoint = Arc::clone(self.endpoints.handle(id.endpoint()));
-        self.btl.rings.hot.push(Box::new(Ring { reader, qp: id, endpoint, empty_polls: 0 }));
+        self.btl.rings().add(reader, id, endpoint);
         self.with_endpoint(id, |endpoint, btl| endpoint.schedule(btl));
     }
 
     /// Takes the buffers, unless the queue pair has closed meanwhile.
     pub fn grow_receives(&mut self, id: QpId, buffers: &mut Vec<F::Buffer>) {
-        let whole = *self.btl.config.queue_of(id.role()).expect("it carries messages");
+        let whole = *self.btl.config().queue_of(id.role()).expect("it carries messages");
         let grow =
             |qp: &mut Qp<F>, rail: &mut Rail<F>| qp.grow_receives(rail, &whole, mem::take(buffers));
         self.with_endpoint(id, |endpoint, btl| endpoint.with_qp(btl, id, grow));
@@ -257,7 +256,7 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.polled_cqs -= self.cqs[..self.polled_cqs].iter().filter(|it| it.0 == rail).count();
         (
             self.cqs.extract_if(.., |it| it.0 == rail).collect(),
-            self.btl.rails[rail].take_resources(),
+            self.btl.rails()[rail].take_resources(),
         )
     }
 
@@ -268,15 +267,15 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.serve(Some(id.rail()));
         let qp = (!self.has_frame_of(id)).then(|| self.endpoint(id.endpoint()).remove_qp(id))??;
         self.btl.rail(id).remove_qp(qp.handle().number(), id);
-        Some((qp, self.btl.rings.remove(id)))
+        Some((qp, self.btl.rings().remove(id)))
     }
 }
 
 /// For the summary and the stall report.
 impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn counters(&mut self) -> Counters {
-        let mut counters = self.btl.counters.clone();
-        for rail in &mut self.btl.rails {
+        let mut counters = self.btl.counters().clone();
+        for rail in self.btl.rails() {
             for id in rail.unsignaled().clone() {
                 self.endpoints.qp(id).into_iter().for_each(|qp| qp.take_back_budget(rail));
             }
@@ -287,18 +286,17 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     }
 
     pub fn has_unfinished_rma(&mut self) -> bool {
-        let is_unreported = self.btl.slots.has_finished() || !self.btl.reports.is_empty();
-        is_unreported || self.endpoints.iter().any(|it| it.unfinished_rma(&mut self.btl) > 0)
+        self.btl.has_report()
+            || self.endpoints.iter().any(|it| it.unfinished_rma(&mut self.btl) > 0)
     }
 
     /// One line for each endpoint in use and each of its queue pairs, for each rail, and for the rest.
     pub fn describe(&mut self) -> Vec<String> {
         let btl = &mut self.btl;
         let mut lines: Vec<_> = self.endpoints.iter().flat_map(|it| it.describe(btl)).collect();
-        let rails = btl.capabilities.iter().zip(&btl.rails);
-        lines.extend(rails.map(|(it, rail)| format!("{}: {}", it.name, rail.describe())));
-        let frames = btl.coalescer.holders.len() + usize::from(!self.in_use.is_empty());
-        let (stalled, slots) = (btl.stalled, btl.slots.taken());
+        lines.extend(btl.describe_rails());
+        let frames = btl.coalescer().holders() + usize::from(!self.in_use.is_empty());
+        let (stalled, slots) = (btl.stalled(), btl.slots().taken());
         lines.push(format!("in all: {stalled} stalled, {frames} frames, {slots} slots"));
         lines
     }

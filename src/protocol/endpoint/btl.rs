@@ -1,104 +1,42 @@
 //! What endpoints share: the rails below them, and the queues by which they ask for attention.
 
+mod coalescer;
+mod news;
+mod reports;
+mod rings;
+mod scheduling;
+mod slots;
+
+use self::news::News;
+pub use self::{coalescer::*, reports::*, rings::*, scheduling::*, slots::*};
 use super::*;
-
-/// The types that the layer above lends to the transport.
-pub trait Client {
-    type Message: Message;
-    /// Names a put, a get or an atomic.
-    type Cookie;
-}
-
-/// A message that can wait in ordinary memory.
-pub trait Message {
-    fn parts(&self) -> Parts<'_>;
-
-    /// Whether it must come back from a poll, even if it goes at once.
-    fn always_calls_back(&self) -> bool {
-        false
-    }
-}
-
-impl Message for Vec<u8> {
-    fn parts(&self) -> Parts<'_> {
-        [self, &[]]
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// A message has been copied; a put is placed; a get or an atomic has its result.
-    Done,
-    Unreachable,
-}
-
-/// News for the layer above, other than a frame.
-pub enum Report<C: Client> {
-    Sent(C::Message, Outcome),
-    Rma(C::Cookie, Outcome),
-    /// It comes before the outcomes that it causes.
-    Failure(Box<Failure>),
-    /// A peer's connection is being made again. It must be answered with `Transport::recover`.
-    Recovering(EndpointId, Name),
-    /// A registration of the transport's own has failed: idle cached ones should make way.
-    MemoryWanted,
-}
-
-/// Work for the helper thread.
-pub enum Task {
-    /// An endpoint wants other connections than it has.
-    Review(EndpointId),
-    /// A rail and a class of its send buffers.
-    Grow(usize, usize),
-    OfferRing(QpId),
-    GrowReceives(QpId),
-    /// Software atomics are in use, so progress should not leave them to this thread.
-    PollServiceCqs,
-    RailLost(usize, Fault),
-    /// Something is held or stalled, and must move on even if the application makes no call.
-    Tick,
-    Close,
-}
 
 #[derive_where(Default)]
 pub struct Btl<F: Fabric, C: Client> {
     /// Each comes before its buffers are given back.
-    pub frames: VecDeque<Arrival<F::Buffer>>,
-    pub rings: Rings<F>,
-    pub rails: Vec<Rail<F>>,
-    pub config: Config,
-    pub name: Name,
-    pub modex_entry: ModexEntry,
-    pub capabilities: Vec<Capabilities>,
-    pub counters: Counters,
-    /// The bytes that puts and gets have moved over each rail.
-    pub rma_bytes: [u64; MAX_RAILS],
-    pub coalescer: Coalescer,
+    frames: VecDeque<Arrival<F::Buffer>>,
+    rings: Rings<F>,
+    rails: Vec<Rail<F>>,
+    config: Config,
+    name: Name,
+    modex_entry: ModexEntry,
+    capabilities: Vec<Capabilities>,
+    counters: Counters,
+    rma_bytes: [u64; MAX_RAILS],
+    coalescer: Coalescer,
     /// Of the last message that went in pieces. It starts at random, so that a process which starts
     /// again never completes a message that it had left unfinished.
-    pub piece_number: u32,
-    pub slots: Slots<F, C::Cookie>,
-
-    pub reports: VecDeque<Report<C>>,
-    pub losses: Vec<Loss>,
-    pub news: News,
-    /// Endpoints that may be able to post something.
-    pub runnable: VecDeque<EndpointId>,
-    /// Endpoints that are run at the next tick.
-    pub ticked: Vec<EndpointId>,
-    /// Endpoints that wait for a completion, a credit or a connection.
-    pub stalled: usize,
+    piece_number: u32,
+    slots: Slots<F, C::Cookie>,
+    reports: VecDeque<Report<C>>,
+    losses: Vec<Loss>,
+    news: News,
+    schedule: Schedule,
     /// Queue pairs that are wanted or have not been stopped.
-    pub connections: usize,
-    pub is_closing: bool,
-    pub uses_software_atomics: bool,
-
+    connections: usize,
+    is_closing: bool,
+    uses_software_atomics: bool,
     host: Option<F::Host>,
-    tasks: VecDeque<Task>,
-    is_helper_awake: bool,
-    is_ticking: bool,
-    /// Whether another tick has been asked for since the last.
-    wants_tick: bool,
 }
 
 impl<F: Fabric, C: Client> Btl<F, C> {
@@ -124,12 +62,40 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         self.host.as_ref().expect("it is set from the start")
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn name(&self) -> Name {
+        self.name
+    }
+
+    pub fn modex_entry(&self) -> &ModexEntry {
+        &self.modex_entry
+    }
+
+    pub fn has_atomics(&self, rail: usize) -> bool {
+        self.capabilities[rail].atomics
+    }
+
+    pub fn counters(&mut self) -> &mut Counters {
+        &mut self.counters
+    }
+
+    pub fn rails(&mut self) -> &mut [Rail<F>] {
+        &mut self.rails
+    }
+
+    pub fn check_not_lost(&self, rail: usize) -> Result<()> {
+        self.rails[rail].check_not_lost()
+    }
+
     pub fn rail(&mut self, of: QpId) -> &mut Rail<F> {
         &mut self.rails[of.rail()]
     }
 
     /// Without those of budgets that have not been taken back.
-    pub fn messages_sent(&self) -> u64 {
+    fn messages_sent(&self) -> u64 {
         self.rails.iter().map(Rail::messages_sent).sum()
     }
 
@@ -146,45 +112,53 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         }
     }
 
-    pub fn add_task(&mut self, task: Task) {
-        self.tasks.push_back(task);
-        self.wake_helper();
+    pub fn uses_software_atomics(&self) -> bool {
+        self.uses_software_atomics
     }
 
-    /// Only the first call after its sleep costs a system call.
-    pub fn wake_helper(&mut self) {
-        if !mem::replace(&mut self.is_helper_awake, true) {
-            self.host().wake_helper();
-        }
+    pub fn next_piece_number(&mut self) -> u32 {
+        self.piece_number = self.piece_number.wrapping_add(1);
+        self.piece_number
     }
 
-    pub fn next_task(&mut self) -> Option<Task> {
-        self.is_helper_awake = true;
-        self.tasks.pop_front()
+    /// The bytes that puts and gets have moved over a rail.
+    pub fn rma_bytes(&self, rail: usize) -> u64 {
+        self.rma_bytes[rail]
     }
 
-    /// Says whether the helper thread may sleep. If it `has_more` to do, the sleep ends at once.
-    pub fn try_sleep(&mut self, has_more: bool) -> bool {
-        self.is_helper_awake = false;
-        if has_more {
-            self.wake_helper();
-        }
-        self.tasks.is_empty()
+    pub fn add_rma_bytes(&mut self, of: QpId, bytes: usize) {
+        self.rma_bytes[of.rail()] += bytes as u64;
     }
 
-    pub fn ask_for_tick(&mut self) {
-        self.wants_tick = mem::replace(&mut self.is_ticking, true);
-        if !self.wants_tick {
-            self.add_task(Task::Tick);
-        }
+    pub fn add_connection(&mut self) {
+        self.connections += 1;
     }
 
-    /// Says whether there is to be another.
-    pub fn end_tick(&mut self) -> bool {
-        self.is_ticking = mem::take(&mut self.wants_tick) || self.stalled > 0;
-        if !self.is_ticking {
-            self.coalescer.judge_wake(self.messages_sent());
-        }
-        self.is_ticking
+    pub fn remove_connection(&mut self) {
+        self.connections -= 1;
+    }
+
+    pub fn has_connections(&self) -> bool {
+        self.connections > 0
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    /// A failure that has yet to go up is now only a loss.
+    pub fn close(&mut self) {
+        self.is_closing = true;
+        self.losses.extend(self.reports.iter().filter_map(|report| match report {
+            Report::Failure(failure) => failure.loss.clone(),
+            _ => None,
+        }));
+        self.add_task(Task::Close);
+    }
+
+    /// One line for each rail.
+    pub fn describe_rails(&self) -> impl Iterator<Item = String> {
+        let rails = self.capabilities.iter().zip(&self.rails);
+        rails.map(|(it, rail)| format!("{}: {}", it.name, rail.describe()))
     }
 }

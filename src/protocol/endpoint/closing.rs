@@ -17,7 +17,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     pub fn on_broken(&mut self, btl: &mut Btl<F, C>, id: QpId) {
         let Some(qp) = self.qps.get_live(id) else { return };
         let fault = qp.fault().expect("a broken queue pair has a fault").clone();
-        let recovers = btl.config.recovery_timeout.is_some();
+        let recovers = btl.config().recovery_timeout.is_some();
         // When a disconnection is lost, a later request finds nobody there.
         let is_harmless = fault.is_disconnection()
             || matches!(fault, Fault::Restarted | Fault::Completion(Status::RetriesExceeded))
@@ -56,7 +56,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// Whether no put, get or atomic of this process's needs an RMA queue pair.
     pub(super) fn is_idle(&mut self, btl: &mut Btl<F, C>, id: QpId) -> bool {
-        let has_work = self.rma.has_work_in(id.role()) || btl.slots.in_flight().any(|it| it == id);
+        let has_work =
+            self.rma.has_work_in(id.role()) || btl.slots().in_flight().any(|it| it == id);
         !has_work || self.is_own_passive_end(btl, id)
     }
 
@@ -71,7 +72,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             return self.on_unreachable(btl, role, Fault::Departed);
         }
         if self.has_work(btl) {
-            self.note_loss(btl, Fault::Departed);
+            btl.note_loss(self.name, Fault::Departed);
         }
         self.health = Health::Departed;
         self.abandon(btl, Outcome::Done, |qp| !qp.id().is_rma());
@@ -94,28 +95,23 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             return;
         }
         let is_loss = had_work || (self.health == Health::Alive && !self.has_all_arrived(btl));
-        if !self.is_released && !btl.is_closing {
+        if !self.is_released && !btl.is_closing() {
             let (id, peer, ever_connected) = (self.id, self.name, self.was_ever_connected);
             let remote = self.routes.as_ref().and_then(|routes| Some(routes.on_rail(rail)?.port));
             let loss = is_loss.then(|| Loss { peer, fault: fault.clone() });
             let failure =
                 Failure { id, peer, fault, rail, remote, recovery, ever_connected, had_work, loss };
-            btl.reports.push_back(Report::Failure(Box::new(failure)));
+            btl.report(Report::Failure(Box::new(failure)));
         } else if is_loss {
-            self.note_loss(btl, fault);
+            btl.note_loss(self.name, fault);
         }
         self.health = Health::Failed;
         self.abandon(btl, Outcome::Unreachable, |_| false);
     }
 
-    pub(super) fn note_loss(&self, btl: &mut Btl<F, C>, fault: Fault) {
-        btl.losses.push(Loss { peer: self.name, fault });
-        btl.wake_helper();
-    }
-
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome, keep: fn(&Qp<F>) -> bool) {
         self.qps.live_ids(|qp| !keep(qp)).into_iter().for_each(|id| self.close_qp(btl, id));
-        self.qps.take_back_budgets(&mut btl.rails);
+        self.qps.take_back_budgets(btl.rails());
         self.wanted.clone().into_iter().for_each(|role| self.stop_wanting(btl, role));
         self.stream.abandon(btl, outcome);
         self.rma.abandon();
@@ -133,7 +129,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         qp.enter(btl.rail(id), State::Closing(qp.state() == State::Open));
         self.rma.take_slots(btl, id);
         self.target.take_if(|target| target.id == id);
-        btl.rings.close(id);
+        btl.rings().close(id);
         btl.add_task(Task::Review(self.id));
     }
 
@@ -143,7 +139,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let was_open = qp.state() == State::Closing(true);
         qp.enter(btl.rail(id), State::Stopped);
         self.inherit(btl, id, was_open);
-        btl.connections -= 1;
+        btl.remove_connection();
         self.report_abandoned(btl);
         self.unblock(btl);
     }
@@ -159,7 +155,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     }
 
     fn has_all_arrived(&mut self, btl: &mut Btl<F, C>) -> bool {
-        self.qps.take_back_budgets(&mut btl.rails);
+        self.qps.take_back_budgets(btl.rails());
         let doubt = if self.has_last_reads { Qp::has_ordering_read } else { Qp::may_owe_messages };
         self.qps.live_ids(doubt).is_empty() && !self.may_have_lost_frames()
     }
@@ -177,7 +173,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             return;
         }
         if self.health == Health::Alive && !mem::replace(&mut self.has_last_reads, true) {
-            self.qps.take_back_budgets(&mut btl.rails);
+            self.qps.take_back_budgets(btl.rails());
             for id in self.qps.live_ids(Qp::may_owe_messages) {
                 self.with_qp(btl, id, |qp, _| qp.queue(Pending::Read(Purpose::OrderingRead)));
             }

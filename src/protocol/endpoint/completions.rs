@@ -38,9 +38,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         result: Result<u32, Status>,
     ) -> bool {
         let Some(qp) = self.qps.get_live(id) else { return false };
-        let Btl { rails, frames, config, rings, .. } = btl;
-        match qp.receive(&mut rails[id.rail()], (place, result), rings.of(id), frames) {
-            Ok(None) if qp.sends_received() > config.eager_rdma_threshold.max(1) => {}
+        match btl.receive(qp, place, result) {
+            Ok(None) if qp.sends_received() > btl.config().eager_rdma_threshold.max(1) => {}
             received => self.note_rare(btl, (id, place), received),
         }
         self.unblock(btl);
@@ -54,9 +53,9 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             self.on_ready(btl, id);
         }
         let Some(control) = received.transpose() else {
-            let threshold = btl.config.eager_rdma_threshold.max(1);
+            let threshold = btl.config().eager_rdma_threshold.max(1);
             let is_due = self.qps.get(id).is_some_and(|qp| qp.sends_received() == threshold);
-            let may_offer = btl.config.eager_rdma != EagerRdma::Off && self.name != btl.name;
+            let may_offer = btl.config().eager_rdma != EagerRdma::Off && self.name != btl.name();
             if is_due && may_offer && id.role() == Role::FIRST {
                 btl.add_task(Task::OfferRing(id));
             }
@@ -87,18 +86,18 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             }
             (Control::MoreReceives(count), Role::Messages { .. }) => qp.add_receives(count)?,
             (Control::Evict(count), _) => self.hear_eviction(btl, id, count),
-            (Control::RingOffer(it), Role::FIRST) => qp.accept_ring(it, btl.config.eager_rdma)?,
+            (Control::RingOffer(it), Role::FIRST) => qp.accept_ring(it, btl.config().eager_rdma)?,
             (Control::Disconnect, Role::Messages { .. }) => {
                 self.close_qp(btl, id);
                 self.on_departure(btl);
             }
             (Control::Atomic(at, atomic, number), Role::Rma { .. }) => {
-                if !btl.modex_entry.software_atomics || qp.pending() > SERVICE_DEPTH {
+                if !btl.modex_entry().software_atomics || qp.pending() > SERVICE_DEPTH {
                     return Err(WireError::Bad("atomic request").into());
                 }
                 btl.note_software_atomic();
                 let old = self.rma.serve(number, || {
-                    btl.counters.atomics_served += 1;
+                    btl.counters().atomics_served += 1;
                     btl.host().apply_atomic(id.rail(), at, atomic)
                 });
                 qp.queue(Pending::Control(Control::AtomicReply(old), Purpose::None));
@@ -125,8 +124,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// Queues the records of a ring for the next poll.
     pub fn take_records(&mut self, btl: &mut Btl<F, C>, id: QpId) {
-        let Some((qp, ring)) = self.qps.get_live(id).zip(btl.rings.of(id)) else { return };
-        qp.take_records(&mut btl.rails[id.rail()], ring, None, &mut btl.frames);
-        self.unblock(btl);
+        if self.qps.get_live(id).is_some_and(|qp| btl.take_records(qp)) {
+            self.unblock(btl);
+        }
     }
 }

@@ -71,7 +71,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     }
 
     pub(super) fn is_own_passive_end(&mut self, btl: &Btl<F, C>, id: QpId) -> bool {
-        self.name == btl.name && self.qps.get(id).is_some_and(|qp| !qp.params().is_active)
+        self.name == btl.name() && self.qps.get(id).is_some_and(|qp| !qp.params().is_active)
     }
 
     pub fn is_resolved(&self) -> bool {
@@ -173,11 +173,11 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// How a process that is closing rejects a request in `role`, if it does.
     pub fn rejection_while_closing(&mut self, btl: &mut Btl<F, C>, role: Role) -> Option<CmKind> {
-        self.qps.take_back_budgets(&mut btl.rails);
+        self.qps.take_back_budgets(btl.rails());
         let has_frames =
             self.stream.is_interrupted() || self.qps.live().any(|qp| qp.has_uncounted());
         match role {
-            _ if !btl.is_closing || self.is_busy(btl) => None,
+            _ if !btl.is_closing() || self.is_busy(btl) => None,
             // Placed is not counted: the peer's device goes on for a moment after the peer has given it up.
             Role::Messages { .. } if self.has_inherited_frames(role) => None,
             _ if !has_frames => Some(CmKind::Closing),
@@ -202,14 +202,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let is_broken = self.qps.in_role(role).is_some_and(|qp| qp.fault().is_some());
         if self.health == Health::Alive && !is_broken && !self.wanted.contains(&role) {
             self.wanted.push(role);
-            btl.connections += 1;
+            btl.add_connection();
             btl.add_task(Task::Review(self.id));
         }
     }
 
     pub(super) fn stop_wanting(&mut self, btl: &mut Btl<F, C>, role: Role) {
         if self.wanted.extract_if(.., |other| *other == role).count() > 0 {
-            btl.connections -= 1;
+            btl.remove_connection();
             btl.add_task(Task::Review(self.id));
         }
     }
@@ -223,8 +223,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         }
         btl.rail(id).check_not_lost().unwrap_or_else(|fault| qp.fail(btl.rail(id), fault));
         self.qps.0.reserve_exact(1);
-        self.qps.0.push(((is_active || self.name != btl.name).then_some(id.role()), qp));
-        btl.connections += 1;
+        self.qps.0.push(((is_active || self.name != btl.name()).then_some(id.role()), qp));
+        btl.add_connection();
         if (self.health, self.revivals) != (Health::Alive, revivals) {
             self.close_qp(btl, id);
         }
@@ -234,7 +234,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     pub fn on_ready(&mut self, btl: &mut Btl<F, C>, id: QpId) {
         let Some(qp) = self.qps.get(id).filter(|qp| qp.is_connecting()) else { return };
         qp.enter(btl.rail(id), State::Open);
-        btl.counters.connections += 1;
+        btl.counters().connections += 1;
         self.was_ever_connected = true;
         if let Some(qp) = self.qps.in_role(id.role()).filter(|qp| qp.id() == id) {
             if id.role() == Role::FIRST && qp.can_send() {
@@ -257,16 +257,16 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         // A keepalive waits behind its queue pair's transfers, so one for messages tells sooner. But
         // that may be waiting for a CQE.
         let can_tell = |qp: &Qp<F>| !qp.id().is_rma() && qp.can_send() && !qp.has_keepalive();
-        let tests_all = btl.is_closing || (self.is_busy(btl) && !self.qps.iter().any(can_tell));
+        let tests_all = btl.is_closing() || (self.is_busy(btl) && !self.qps.iter().any(can_tell));
         let needs_test = |qp: &Qp<F>| {
             let is_untimed =
                 qp.purposes().next().is_some() && qp.params().link.has_no_retry_limit();
             // No timer of this end's runs while a reply is on its way.
             tests_all || !qp.id().is_rma() || is_untimed || self.rma.awaits_reply_in(qp.id().role())
         };
-        let Config { close_timeout, connect_timeout, recovery_timeout, .. } = btl.config;
+        let Config { close_timeout, connect_timeout, recovery_timeout, .. } = *btl.config();
         let can_move = recovery_timeout.is_some() && self.route_count() > 1;
-        let timeout = if btl.is_closing { close_timeout } else { connect_timeout };
+        let timeout = if btl.is_closing() { close_timeout } else { connect_timeout };
         let timeout = if can_move { timeout.min(MAX_SILENCE_WITH_A_SPARE) } else { timeout };
         let is_chosen = |qp: &Qp<F>| only.map_or(needs_test(qp), |id| id == qp.id());
         for id in self.qps.live_ids(|qp| qp.can_send() && is_chosen(qp)) {

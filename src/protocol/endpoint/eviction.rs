@@ -77,7 +77,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
                 }
                 // The peer takes this for a break, and recovers.
                 Eviction::Announced(_)
-                    if is_late && !id.is_rma() && btl.config.recovery_timeout.is_some() =>
+                    if is_late && !id.is_rma() && btl.config().recovery_timeout.is_some() =>
                 {
                     self.interrupt(btl, id, Ending::Planned { has_arrived: false });
                 }

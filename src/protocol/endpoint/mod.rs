@@ -5,18 +5,14 @@
 
 mod btl;
 mod closing;
-mod coalescer;
 mod completions;
 mod connecting;
 mod eviction;
-mod news;
 mod pieces;
 mod qps;
 mod recovery;
-mod rings;
 mod rma;
 mod routes;
-mod slots;
 mod stream;
 
 use std::sync::{Arc, OnceLock};
@@ -25,10 +21,8 @@ use std::{array, collections::VecDeque, mem, ops::Range, time::Duration};
 use derive_where::derive_where;
 use slab::Slab;
 
-pub use self::{
-    btl::*, connecting::Needs, connecting::Want, rings::*, rma::*, routes::*, slots::*,
-};
-use self::{coalescer::*, news::News, pieces::Pieces, qps::Qps, recovery::*, stream::Stream};
+pub use self::{btl::*, connecting::Needs, connecting::Want, rma::*, routes::*};
+use self::{pieces::Pieces, qps::Qps, recovery::*, stream::Stream};
 use super::{pairing::Pair, qp::eager_rdma::RingReader, qp::*, rail::Rail, wire::*, *};
 use crate::lock::Lock;
 
@@ -66,9 +60,7 @@ pub struct Endpoint<F: Fabric, C: Client> {
     is_resolved: bool,
     /// The roles in which it waits for a connection.
     wanted: Vec<Role>,
-    is_runnable: bool,
-    is_stalled: bool,
-    awaits_tick: bool,
+    turn: Turn,
     /// Whether the layer above has yet to answer a report of its recovery.
     is_reported: bool,
     failbacks: u8,
@@ -104,7 +96,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     }
 
     pub fn unfinished_rma(&self, btl: &mut Btl<F, C>) -> usize {
-        self.rma.unfinished() + btl.slots.in_flight().filter(|id| id.endpoint() == self.id).count()
+        self.rma.unfinished()
+            + btl.slots().in_flight().filter(|id| id.endpoint() == self.id).count()
     }
 
     /// Whether work that was accepted has yet to be posted or to finish.
@@ -129,22 +122,24 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             self.fail(btl, Fault::NoAtomicRoute, 0);
         }
         let Some(Routes { all, atomic, software_atomics, .. }) = &self.routes else {
-            return btl.reports.push_back(Report::Rma(cookie, Outcome::Unreachable));
+            return btl.report(Report::Rma(cookie, Outcome::Unreachable));
         };
+        let is_loopback = self.name == btl.name();
+        let counters = btl.counters();
         *match operation.action {
-            Action::Put { .. } => &mut btl.counters.puts,
-            Action::Get { .. } => &mut btl.counters.gets,
-            Action::Atomic(_) if *software_atomics => &mut btl.counters.software_atomics,
-            Action::Atomic(_) => &mut btl.counters.device_atomics,
+            Action::Put { .. } => &mut counters.puts,
+            Action::Get { .. } => &mut counters.gets,
+            Action::Atomic(_) if *software_atomics => &mut counters.software_atomics,
+            Action::Atomic(_) => &mut counters.device_atomics,
         } += 1;
-        btl.counters.loopback_operations += u64::from(self.name == btl.name);
+        counters.loopback_operations += u64::from(is_loopback);
         if operation.action.bytes() == 0 {
-            return btl.reports.push_back(Report::Rma(cookie, Outcome::Done));
+            return btl.report(Report::Rma(cookie, Outcome::Done));
         }
         let homes = atomic.filter(|_| is_atomic).map_or(0..all.len(), |index| index..index + 1);
         self.rma.queue(homes.clone(), operation, cookie);
         self.post_rma(btl, homes);
-        if self.target.is_none() && self.name != btl.name {
+        if self.target.is_none() && !is_loopback {
             self.target = self.find_target();
         }
     }
@@ -162,22 +157,19 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// Has the endpoint run at the next chance.
     pub fn schedule(&mut self, btl: &mut Btl<F, C>) {
-        if !mem::replace(&mut self.is_runnable, true) {
-            btl.runnable.push_back(self.id);
-        }
+        btl.schedule(self.id, &mut self.turn);
     }
 
     /// Something that it may have been waiting for has come.
     pub fn unblock(&mut self, btl: &mut Btl<F, C>) {
-        if self.is_stalled || btl.is_closing {
+        if self.turn.is_stalled() || btl.is_closing() {
             self.schedule(btl);
         }
     }
 
     /// Posts all that can be posted, and makes sure that what the rest waits for will come.
     pub fn run(&mut self, btl: &mut Btl<F, C>) {
-        self.is_runnable = false;
-        btl.stalled -= usize::from(mem::take(&mut self.is_stalled));
+        btl.start_run(&mut self.turn);
         let pending = self.qps.live().map(|qp| qp.post_pending(btl.rail(qp.id())));
         let pending = pending.fold(Ok(()), Result::and);
         self.stall_on(btl, pending);
@@ -186,10 +178,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.post_rma(btl, 0..self.routes.as_ref().map_or(0, |routes| routes.all.len()));
         let evictions = self.continue_evicting(btl);
         self.stall_on(btl, evictions);
-        if !self.is_stalled && self.qps.live().any(|qp| qp.pending() > 0) {
+        if !self.turn.is_stalled() && self.qps.live().any(|qp| qp.pending() > 0) {
             self.schedule(btl);
         }
-        if btl.is_closing {
+        if btl.is_closing() {
             self.continue_closing(btl);
             // A slot's completion does not run its endpoint.
             if self.unfinished_rma(btl) > 0 {
@@ -208,18 +200,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     fn stall_on(&mut self, btl: &mut Btl<F, C>, outcome: Posted) {
         let Err(wait) = outcome else { return };
-        btl.ask_for_tick();
-        btl.stalled += usize::from(!mem::replace(&mut self.is_stalled, true));
-        btl.counters.credit_stalls += u64::from(wait == Wait::Credit);
-        match wait {
-            Wait::Connection(role) => self.want(btl, role),
-            Wait::Tick if !mem::replace(&mut self.awaits_tick, true) => btl.ticked.push(self.id),
-            _ => {}
+        btl.stall(self.id, &mut self.turn, wait);
+        if let Wait::Connection(role) = wait {
+            self.want(btl, role);
         }
     }
 
     pub fn tick(&mut self, btl: &mut Btl<F, C>) {
-        self.awaits_tick = false;
+        self.turn.note_tick();
         self.qps.live().for_each(Qp::note_tick);
         self.schedule(btl);
     }

@@ -19,8 +19,8 @@ impl Pieces {
         btl: &mut Btl<F, impl Client>,
         (tag, parts): (u8, Parts<'_>),
     ) -> Posted {
-        btl.piece_number = btl.piece_number.wrapping_add(1);
-        let mut pieces = piece::cut((tag, btl.piece_number), parts, btl.config.max_message_bytes());
+        let number = btl.next_piece_number();
+        let mut pieces = piece::cut((tag, number), parts, btl.config().max_message_bytes());
         let chained = qps.open(Role::FIRST).ok().map(Qp::start_chain);
         let mut post = |it: &Piece| post_piece(qps, btl, it.parts(), it.is_last);
         let first = pieces.next().as_ref().map_or(Ok(()), &mut post);
@@ -49,6 +49,6 @@ fn post_piece<F: Fabric>(
     is_last: bool,
 ) -> Posted {
     post_later(qps, btl, (OWN_TAG, is_last.into(), parts))?;
-    btl.counters.header_bytes += piece::HEAD_BYTES as u64;
+    btl.counters().header_bytes += piece::HEAD_BYTES as u64;
     Ok(())
 }

@@ -93,8 +93,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// One for messages that has yet to get a successor.
     pub(super) fn role_on_a_lost_rail(&self, btl: &Btl<F, C>) -> Option<Role> {
         let broken = self.predecessors.iter().filter(|it| it.outage.is_some());
-        let mut roles =
-            broken.filter(|it| btl.rails[it.rail].check_not_lost().is_err()).map(|it| it.role);
+        let mut roles = broken.filter(|it| btl.check_not_lost(it.rail).is_err()).map(|it| it.role);
         roles.find(|role| matches!(role, Role::Messages { .. }) && self.wanted.contains(role))
     }
 
@@ -110,10 +109,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Whether a broken queue pair may have a successor.
     pub(super) fn can_recover(&mut self, btl: &Btl<F, C>, id: QpId, fault: &Fault) -> bool {
         let has_worked = self.qps.get(id).is_some_and(|qp| qp.has_worked());
-        let is_usable = |rail: usize| btl.rails[rail].check_not_lost().is_ok();
+        let is_usable = |rail: usize| btl.check_not_lost(rail).is_ok();
         let routes = match &self.routes {
             Some(routes) => routes.all.iter().filter(|route| is_usable(route.rail)).count(),
-            None => (0..btl.rails.len()).filter(|&rail| is_usable(rail)).count(),
+            None => (0..btl.modex_entry().ports.len()).filter(|&rail| is_usable(rail)).count(),
         };
         let last = self.predecessor_mut(id.role());
         let is_silence =
@@ -121,14 +120,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let weight = if is_silence { SILENT_WEIGHT } else { 1 };
         last.fruitless = if has_worked { 0 } else { last.fruitless + weight };
         // Closing has waited for a silent peer as long as it may, unless only its port is.
-        let is_late = btl.is_closing && *fault == Fault::Silent && routes == 1;
-        let has_time = btl.config.recovery_timeout.is_some() && !is_late;
+        let is_late = btl.is_closing() && *fault == Fault::Silent && routes == 1;
+        let has_time = btl.config().recovery_timeout.is_some() && !is_late;
         fault.is_recoverable() && has_time && last.fruitless < MAX_FRUITLESS * routes
     }
 
     /// Closes an open queue pair, and asks for a successor if anything depends on one.
     pub(super) fn interrupt(&mut self, btl: &mut Btl<F, C>, id: QpId, ending: Ending) {
-        self.qps.take_back_budgets(&mut btl.rails);
+        self.qps.take_back_budgets(btl.rails());
         let Some(qp) = self.qps.get_live(id) else { return };
         let (has_frames, eviction) = (qp.has_uncounted(), qp.eviction());
         self.close_qp(btl, id);
@@ -147,7 +146,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         last.outage = if let Ending::Broken(fault) = ending { Some((fault, now_ns)) } else { None };
         let is_broken = last.outage.is_some();
         // After a disconnect message no successor may come, and another queue may have frames to replay.
-        self.stream.set_interrupted(role, has_frames && !(is_placed && btl.is_closing));
+        self.stream.set_interrupted(role, has_frames && !(is_placed && btl.is_closing()));
         if is_broken || has_frames || owes_count || self.rma.has_work_in(role) {
             self.want(btl, role);
         }
@@ -166,7 +165,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     pub fn report_recovery(&mut self, btl: &mut Btl<F, C>) {
         let is_due = !self.wanted.is_empty() && (self.is_in_doubt() || self.routes.is_none());
         if is_due && !mem::replace(&mut self.is_reported, true) {
-            btl.reports.push_back(Report::Recovering(self.id, self.name));
+            btl.report(Report::Recovering(self.id, self.name));
         }
     }
 
@@ -204,8 +203,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             }
             // A peer that was evicted may since have finalized.
             Some(last) if !last.is_in_doubt() && !has_work => {
-                if last.has_frames && !btl.is_closing {
-                    self.note_loss(btl, fault);
+                if last.has_frames && !btl.is_closing() {
+                    btl.note_loss(self.name, fault);
                 }
                 self.stop_wanting(btl, role);
                 self.forget_routes_if_unused(btl);
@@ -221,7 +220,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// The count of a queue pair, wherever that is.
     pub(super) fn count_of(&mut self, btl: &mut Btl<F, C>, id: QpId) -> u16 {
         let own = self.qps.get(id).expect("it is not destroyed").count().as_ref();
-        own.or_else(|| btl.rings.count_of(id)).expect("a ring has it").last(id.role())
+        own.or_else(|| btl.rings().count_of(id)).expect("a ring has it").last(id.role())
     }
 
     /// Keeps what a successor needs of a queue pair that has stopped.
@@ -232,7 +231,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if self.incarnation != Some(qp.params().incarnation) {
             return;
         }
-        let has_received = is_passive || self.name != btl.name;
+        let has_received = is_passive || self.name != btl.name();
         let last = self.predecessor_mut(id.role());
         if has_received {
             last.count = count;
@@ -260,8 +259,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             missing = frames.split_off(taken);
         }
         if let Some((fault, since_ns)) = last.outage.take() {
-            btl.counters.reconnects += 1;
-            btl.counters.failovers += u64::from(id.rail() != last.rail);
+            btl.counters().reconnects += 1;
+            btl.counters().failovers += u64::from(id.rail() != last.rail);
             // The peer may have closed it on purpose, with no chance to say so.
             if !fault.is_disconnection() || qp.params().is_peers_recovery {
                 btl.note_reconnect((last.rail, id.rail()), fault, since_ns);

@@ -151,7 +151,8 @@ impl<F: Fabric, C: Client> Rma<F, C> {
         }) = queued.front_mut()
         {
             let qp = qps.open(Role::Rma { route: home as u8 })?;
-            let (id, rail) = (qp.id(), &mut btl.rails[qp.id().rail()]);
+            let (id, has_atomics) = (qp.id(), btl.has_atomics(qp.id().rail()));
+            let rail = btl.rail(id);
             let Some(route) = routes.on_rail(id.rail()) else {
                 qp.fail(rail, Fault::NoRoute);
                 return Err(Wait::Completion);
@@ -181,7 +182,7 @@ impl<F: Fabric, C: Client> Rma<F, C> {
                     btl.note_software_atomic();
                     continue;
                 }
-                Action::Atomic(_) if !btl.capabilities[id.rail()].atomics => {
+                Action::Atomic(_) if !has_atomics => {
                     qp.fail(rail, Fault::NoAtomicRoute);
                     return Err(Wait::Completion);
                 }
@@ -203,7 +204,7 @@ impl<F: Fabric, C: Client> Rma<F, C> {
                 rail,
                 (request, source, if is_last { Purpose::Stripe } else { Purpose::None }),
             )?;
-            btl.rma_bytes[id.rail()] += next.len() as u64;
+            btl.add_rma_bytes(id, next.len());
             *posted_bytes += next.len();
             posted.extend(queued.pop_front_if(|_| is_last));
         }
@@ -251,14 +252,14 @@ impl<F: Fabric, C: Client> Rma<F, C> {
         self.unfinished[key as usize].stripes -= 1;
         if self.unfinished[key as usize].stripes == 0 {
             let Unfinished { cookie, outcome, .. } = self.unfinished.remove(key as usize);
-            btl.reports.push_back(Report::Rma(cookie, outcome));
+            btl.report(Report::Rma(cookie, outcome));
         }
     }
 
     /// Takes over what a queue pair that is closing has in slots.
     pub fn take_slots(&mut self, btl: &mut Btl<F, C>, id: QpId) {
         let home = id.role().home();
-        for (cookie, operation) in btl.slots.take_all(id) {
+        for (cookie, operation) in btl.slots().take_all(id) {
             self.queue(home..home + 1, operation, cookie);
             let Stripes { queued, posted, .. } = &mut self.stripes[home];
             posted.extend(queued.pop_back());

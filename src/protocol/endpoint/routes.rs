@@ -26,14 +26,14 @@ pub struct Routes {
 impl Routes {
     pub fn new<F: Fabric>(btl: &Btl<F, impl Client>, name: Name, it: &ModexEntry) -> Result<Self> {
         let &ModexEntry { token, software_atomics, ref ports, .. } = it;
-        let pairs = pairing::pair((btl.name, &btl.modex_entry), (name, it))?;
+        let pairs = pairing::pair((btl.name(), btl.modex_entry()), (name, it))?;
         let route = |&Pair { local, remote }| Route {
             rail: local,
             remote,
             port: ports[remote],
             is_suspect: false,
         };
-        let can_ask = |pair: &Pair| software_atomics || btl.capabilities[pair.local].atomics;
+        let can_ask = |pair: &Pair| software_atomics || btl.has_atomics(pair.local);
         let atomic = pairs.iter().position(can_ask);
         Ok(Self { token, software_atomics, all: pairs.iter().map(route).collect(), atomic })
     }

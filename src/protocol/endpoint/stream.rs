@@ -66,10 +66,10 @@ impl<F: Fabric, C: Client> Stream<F, C> {
     /// Moves the backlog's first messages into one frame, and says whether they could share one.
     fn coalesce_backlog(&mut self, btl: &mut Btl<F, C>, tag: u8) -> bool {
         let fits = |it: &&(u8, C::Message)| it.0 == tag && can_coalesce(it.1.parts());
-        if !btl.config.coalescing || self.backlog.iter().take(2).filter(fits).count() < 2 {
+        if !btl.config().coalescing || self.backlog.iter().take(2).filter(fits).count() < 2 {
             return false;
         }
-        let mut frame = btl.coalescer.take_frame(&btl.config, tag);
+        let mut frame = btl.take_frame(tag);
         while self.backlog.front().is_some_and(|(tag, it)| frame.push(*tag, it.parts())) {
             self.report_first(btl, Outcome::Done);
         }
@@ -80,7 +80,7 @@ impl<F: Fabric, C: Client> Stream<F, C> {
     fn report_first(&mut self, btl: &mut Btl<F, C>, outcome: Outcome) {
         let (_, message) = self.backlog.pop_front().expect("the backlog has a message");
         self.backlog_bytes -= coalesced::stride_bytes(bytes_in(message.parts()));
-        btl.reports.push_back(Report::Sent(message, outcome));
+        btl.report(Report::Sent(message, outcome));
     }
 
     /// Gives up every message that has not been posted.
@@ -114,10 +114,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if !is_ready || self.stream.has_unposted() || self.is_due_for_reads(btl) {
             return false;
         }
-        if bytes_in(parts) > btl.config.max_message_bytes() {
+        if bytes_in(parts) > btl.config().max_message_bytes() {
             return self.try_send_in_pieces(btl, tag, parts);
         }
-        let is_in_burst = burst > btl.config.coalescing_threshold.into();
+        let is_in_burst = burst > btl.config().coalescing_threshold.into();
         if is_in_burst && burst > self.threshold(btl) && self.try_hold(btl, tag, parts, earlier) {
             return true;
         }
@@ -141,13 +141,13 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     fn threshold(&mut self, btl: &mut Btl<F, C>) -> u64 {
         let Ok(first) = self.qps.open(Role::FIRST) else { return u64::MAX };
         first.take_back_budget(btl.rail(first.id()));
-        btl.coalescer.threshold(&btl.config, btl.messages_sent())
+        btl.coalescing_threshold()
     }
 
     /// For more messages like the last, which had `bytes`.
     #[inline(never)]
     fn grant_budget(&mut self, btl: &mut Btl<F, C>, bytes: usize) {
-        let (max_burst, max_bytes) = (self.threshold(btl), btl.config.queues[0].message_bytes);
+        let (max_burst, max_bytes) = (self.threshold(btl), btl.config().queues[0].message_bytes);
         let Ok(first) = self.qps.open(Role::FIRST) else { return };
         if bytes <= max_bytes {
             first.grant_buffers(btl.rail(first.id()), bytes, max_burst);
@@ -170,7 +170,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             let (tag, payload) = &self.stream.replays[0];
             let messages = coalesced::count(&payload[..], *tag, 0).into();
             post_later(&mut self.qps, btl, (*tag, messages, [payload, &[]]))?;
-            btl.counters.replayed_frames += 1;
+            btl.counters().replayed_frames += 1;
             self.stream.replays.pop_front();
         }
         Ok(())
@@ -188,23 +188,23 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         if messages > 1 {
             count_coalesced(btl, frame);
         }
-        self.stream.released.take().into_iter().for_each(|it| btl.coalescer.give_frame(it));
+        self.stream.released.take().into_iter().for_each(|it| btl.coalescer().give_frame(it));
         Ok(())
     }
 
     /// Takes any message for an endpoint that is resolved. It comes back in a report.
     pub fn queue(&mut self, btl: &mut Btl<F, C>, tag: u8, message: C::Message) {
         if self.health != Health::Alive {
-            return btl.reports.push_back(Report::Sent(message, Outcome::Unreachable));
+            return btl.report(Report::Sent(message, Outcome::Unreachable));
         }
         self.release_held(btl);
-        self.qps.take_back_budgets(&mut btl.rails);
+        self.qps.take_back_budgets(btl.rails());
         self.stream.backlog_bytes += coalesced::stride_bytes(bytes_in(message.parts()));
         self.stream.backlog.push_back((tag, message));
         if self.stream.backlog.len() == 1 {
             self.run(btl);
         }
-        btl.counters.queued_messages += u64::from(!self.stream.backlog.is_empty());
+        btl.counters().queued_messages += u64::from(!self.stream.backlog.is_empty());
     }
 
     /// Posts all that is neither held nor blocked.
@@ -219,7 +219,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
                 continue;
             }
             let parts = self.stream.backlog[0].1.parts();
-            if bytes_in(parts) > btl.config.max_message_bytes() {
+            if bytes_in(parts) > btl.config().max_message_bytes() {
                 self.stream.pieces.send(&mut self.qps, btl, (tag, parts))?;
             } else {
                 post_later(&mut self.qps, btl, (tag, 1, parts))?;
@@ -230,7 +230,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     fn is_due_for_reads(&mut self, btl: &Btl<F, C>) -> bool {
         let mut unordered = || self.qps.messages_sent().abs_diff(self.stream.ordered_messages);
-        btl.config.queues.len() > 1 && unordered() >= MESSAGES_PER_ORDERING_READ
+        btl.config().queues.len() > 1 && unordered() >= MESSAGES_PER_ORDERING_READ
     }
 
     fn post_ordering_reads(&mut self, btl: &mut Btl<F, C>) -> Posted {
@@ -249,10 +249,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
 fn count_coalesced<F: Fabric>(btl: &mut Btl<F, impl Client>, frame: &Coalesced) {
     if frame.messages() > 1 {
-        btl.counters.packs += 1;
-        btl.counters.packed_messages += frame.messages() as u64;
+        btl.counters().packs += 1;
+        btl.counters().packed_messages += frame.messages() as u64;
     }
-    btl.counters.header_bytes += (frame.filled_bytes() - frame.message_bytes()) as u64;
+    btl.counters().header_bytes += (frame.filled_bytes() - frame.message_bytes()) as u64;
 }
 
 /// One copy of [`post`] for all but a message that goes at once.
@@ -270,10 +270,10 @@ pub(super) fn post_later<F: Fabric>(
 fn post<F: Fabric>(qps: &mut Qps<F>, btl: &mut Btl<F, impl Client>, it: Contents) -> Posted {
     let (mut first, bytes) = (qps.open(Role::FIRST), bytes_in(it.2));
     let has_room = first.as_mut().ok().and_then(|qp| qp.ring_has_room(btl.rail(qp.id()), bytes));
-    let queue = btl.config.queues.iter().take_while(|it| it.message_bytes < bytes).count() as u8;
+    let queue = btl.config().queues.iter().take_while(|it| it.message_bytes < bytes).count() as u8;
     let by_ring = has_room == Some(true);
     let qp = if by_ring || queue == 0 { first? } else { qps.open(Role::Messages { queue })? };
     qp.send_frame(btl.rail(qp.id()), by_ring, it)?;
-    btl.counters.ring_fallbacks += u64::from(has_room == Some(false));
+    btl.counters().ring_fallbacks += u64::from(has_room == Some(false));
     Ok(())
 }

@@ -13,11 +13,13 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     pub fn poll(&self, mut upcall: impl FnMut(Event<F, C>)) -> usize {
         let Some(mut data) = self.lock_for_poll() else { return 0 };
         data.poll_cqs();
-        if data.queued_events() > 0 {
+        if data.btl().queued_events() > 0 {
             return self.poll_queued(data, upcall);
         }
-        if let Some(cookie) = data.btl.slots.take_finished() {
-            if data.btl.slots.has_finished() || self.epoch().is_multiple_of(POLLS_PER_RING_VISIT) {
+        if let Some(cookie) = data.btl().slots().take_finished() {
+            if data.btl().slots().has_finished()
+                || self.epoch().is_multiple_of(POLLS_PER_RING_VISIT)
+            {
                 cold_path();
                 self.has_more.store(true, Relaxed);
             }
@@ -38,7 +40,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     /// A frame that has come alone by SEND goes up with no more ado.
     #[inline(never)]
     fn poll_queued(&self, mut data: Locked<F, C>, mut upcall: impl FnMut(Event<F, C>)) -> usize {
-        let is_alone = data.queued_events() == 1 && !data.btl.slots.has_finished();
+        let is_alone = data.btl().queued_events() == 1 && !data.btl().slots().has_finished();
         let skips_rings = is_alone && !self.epoch().is_multiple_of(POLLS_PER_RING_VISIT);
         let Some(frame) = skips_rings.then(|| data.next_frame()).flatten() else {
             return self.poll_on(data, None, upcall);
@@ -67,10 +69,10 @@ impl<F: Fabric, C: Client> Transport<F, C> {
     ) -> usize {
         let mut cursor = cursor.unwrap_or_else(|| data.visit_rings());
         // Callbacks can queue events without end.
-        let (mut events, most_queued) = (0, data.queued_events() + MAX_SLOTS);
+        let (mut events, most_queued) = (0, data.btl().queued_events() + MAX_SLOTS);
         loop {
             let mut event = (events < most_queued).then(|| data.next_queued()).flatten();
-            if event.is_none() && data.btl.frames.is_empty() {
+            if event.is_none() && !data.btl().has_frames() {
                 event = data.next_record(&mut cursor).map(Event::Frame);
             }
             let Some(event) = event else { return events };

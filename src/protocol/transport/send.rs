@@ -58,7 +58,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_taken = bytes_in(parts)
             <= self.plan.config.max_message_bytes().max(piece::MAX_MESSAGE_BYTES)
             && data.try_send(to.id, tag, parts, burst);
-        if !data.btl.coalescer.holders.is_empty() {
+        if data.btl().coalescer().holders() > 0 {
             self.has_more.store(true, Relaxed);
         }
         is_taken
@@ -118,7 +118,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
 
     /// Has a report come back from a later poll, like any other.
     pub fn report(&self, report: Report<C>) {
-        self.data.lock().btl.reports.push_back(report);
+        self.data.lock().btl().report(report);
     }
 
     /// Gives an endpoint work, with nothing between that and the reading of its modex entry.

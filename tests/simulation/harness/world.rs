@@ -129,7 +129,7 @@ impl World {
             let transport = world.start(&host, setup).inspect_err(|_| host.assert_bare())?;
             world.ranks.push(Rank {
                 kept: Vec::new(),
-                modex_entry: Rc::new(transport.modex_entry.clone()),
+                modex_entry: Rc::new(transport.modex_entry().clone()),
                 transport: Some(Rc::new(transport)),
                 window: None,
                 host,
@@ -521,7 +521,7 @@ impl World {
         let transport = self.start(&host, &setup).expect("the transport starts again");
         self.ledger.forget(rank);
         let state = &mut self.ranks[rank];
-        state.modex_entry = Rc::new(transport.modex_entry.clone());
+        state.modex_entry = Rc::new(transport.modex_entry().clone());
         state.transport = Some(Rc::new(transport));
         state.is_closing = false;
     }

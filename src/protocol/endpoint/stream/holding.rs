@@ -25,20 +25,21 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         parts: Parts,
         earlier: Option<Hold>,
     ) -> bool {
-        let mut frame = btl.coalescer.take_frame(&btl.config, tag);
+        let mut frame = btl.take_frame(tag);
         if !frame.can_start_with(parts) {
-            btl.coalescer.give_frame(frame);
+            btl.coalescer().give_frame(frame);
             return false;
         }
         btl.ask_for_tick();
-        let hold = btl.coalescer.hold(self.id, earlier, btl.host().now_ns());
+        let now_ns = btl.host().now_ns();
+        let hold = btl.coalescer().hold(self.id, earlier, now_ns);
         frame.limit(hold.max_messages);
         self.stream.hold = Some(hold);
         // A short burst would waste the buffer, and with several queues a frame's length chooses one.
         let is_long = earlier.is_some() && bytes_in(parts) >= MIN_BUFFERED_BYTES;
-        let max_bytes = btl.config.max_message_bytes();
+        let max_bytes = btl.config().max_message_bytes();
         let held =
-            match (is_long && btl.config.queues.len() == 1).then(|| self.qps.open(Role::FIRST)) {
+            match (is_long && btl.config().queues.len() == 1).then(|| self.qps.open(Role::FIRST)) {
                 Some(Ok(first)) => first.hold_in_buffer(btl.rail(first.id()), frame, max_bytes),
                 _ => Err(frame),
             };
@@ -56,7 +57,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let had_hold = self.stream.hold.is_some();
         self.release_held(btl);
         if had_hold && !self.stream.has_unposted() {
-            let (max_burst, max_bytes) = (self.threshold(btl), btl.config.queues[0].message_bytes);
+            let (max_burst, max_bytes) =
+                (self.threshold(btl), btl.config().queues[0].message_bytes);
             let Ok(first) = self.qps.open(Role::FIRST) else { return };
             first.grant_budget(btl.rail(first.id()), max_bytes, max_burst);
         }
@@ -78,12 +80,11 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             Ok(messages) => (messages, Ok(())),
             Err(frame) => (self.stream.released.insert(frame).messages(), self.post_released(btl)),
         };
-        btl.counters.held_messages += messages as u64;
         match posted {
-            Ok(()) => btl.coalescer.note_post(btl.host().now_ns() - end_ns),
+            Ok(()) => btl.note_post(end_ns),
             Err(_) => self.schedule(btl),
         }
-        btl.coalescer.judge(hold, messages, end_ns, btl.messages_sent());
+        btl.end_hold(hold, messages, end_ns);
     }
 
     /// Returns the number of messages, or else the frame in ordinary memory.
@@ -100,7 +101,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         };
         count_coalesced(btl, &frame);
         let messages = frame.messages();
-        btl.coalescer.give_frame(frame);
+        btl.coalescer().give_frame(frame);
         Ok(messages)
     }
 }

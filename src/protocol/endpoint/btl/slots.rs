@@ -42,6 +42,10 @@ fn take_lowest(bits: &mut u64) -> usize {
 }
 
 impl<F: Fabric, C: Client> Btl<F, C> {
+    pub fn slots(&mut self) -> &mut Slots<F, C::Cookie> {
+        &mut self.slots
+    }
+
     /// Posts an operation, unless it cannot take the short path.
     #[inline(always)]
     pub fn start_in_slot(

@@ -7,14 +7,14 @@ const QUIET: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct News {
-    pub untold: Vec<RailNews>,
+    untold: Vec<RailNews>,
     told_ns: [Option<u64>; MAX_RAILS],
     /// Whether a connection has left the rail since its last failback.
     was_left: [bool; MAX_RAILS],
 }
 
 impl<F: Fabric, C: Client> Btl<F, C> {
-    pub(super) fn note_reconnect(
+    pub fn note_reconnect(
         &mut self,
         (rail, new_rail): (usize, usize),
         fault: Fault,
@@ -30,11 +30,15 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         }
     }
 
-    pub(super) fn note_failback(&mut self, rail: usize) {
+    pub fn note_failback(&mut self, rail: usize) {
         self.counters.failbacks += 1;
         if mem::take(&mut self.news.was_left[rail]) {
             self.tell(RailNews::FailedBack { rail });
         }
+    }
+
+    pub fn take_news(&mut self) -> Vec<RailNews> {
+        mem::take(&mut self.news.untold)
     }
 
     fn tell(&mut self, news: RailNews) {

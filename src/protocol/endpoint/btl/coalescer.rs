@@ -38,9 +38,9 @@ pub struct Hold {
 
 #[derive(Default)]
 pub struct Coalescer {
-    pub is_in_tick: bool,
+    is_in_tick: bool,
     /// Endpoints that may be holding a frame.
-    pub holders: Vec<EndpointId>,
+    holders: Vec<EndpointId>,
     spare: Vec<Coalesced>,
     /// The pause ends when the process has sent this many messages.
     resumes_at_messages: u64,
@@ -52,12 +52,49 @@ pub struct Coalescer {
     held_messages: u64,
 }
 
-impl Coalescer {
+impl<F: Fabric, C: Client> Btl<F, C> {
+    pub fn coalescer(&mut self) -> &mut Coalescer {
+        &mut self.coalescer
+    }
+
     /// How many messages of a burst go at once, before the rest are held.
-    pub fn threshold(&self, config: &Config, messages_sent: u64) -> u64 {
-        let is_paused = messages_sent < self.resumes_at_messages;
-        let may_hold = config.coalescing && !is_paused && self.holders.len() < MAX_FRAMES;
-        if may_hold { config.coalescing_threshold.into() } else { u64::MAX }
+    pub fn coalescing_threshold(&self) -> u64 {
+        let is_paused = self.messages_sent() < self.coalescer.resumes_at_messages;
+        let may_hold =
+            self.config.coalescing && !is_paused && self.coalescer.holders() < MAX_FRAMES;
+        if may_hold { self.config.coalescing_threshold.into() } else { u64::MAX }
+    }
+
+    pub fn take_frame(&mut self, tag: u8) -> Coalesced {
+        let new = || Coalesced::new(self.config.max_message_bytes());
+        self.coalescer.spare.pop().unwrap_or_else(new).start(tag)
+    }
+
+    /// An interrupt makes one reading long, so the estimate falls at once and rises slowly.
+    pub fn note_post(&mut self, since_ns: u64) {
+        let (ns, post_ns) = (self.host().now_ns() - since_ns, &mut self.coalescer.post_ns);
+        *post_ns = Some(post_ns.map_or(ns, |before| ns.min((before * 7 + ns) / 8)));
+    }
+
+    /// Judges a hold that has ended with `messages` in its frame.
+    pub fn end_hold(&mut self, hold: Hold, messages: usize, end_ns: u64) {
+        self.counters.held_messages += messages as u64;
+        self.coalescer.judge(hold, messages, end_ns, self.messages_sent());
+    }
+}
+
+impl Coalescer {
+    pub fn holders(&self) -> usize {
+        self.holders.len()
+    }
+
+    pub fn next_holder(&mut self) -> Option<EndpointId> {
+        self.holders.pop()
+    }
+
+    /// Whether it is the helper thread that ends holds now, and not the program.
+    pub fn set_in_tick(&mut self, is_in_tick: bool) {
+        self.is_in_tick = is_in_tick;
     }
 
     /// Each later frame of a burst may have twice as many messages as the `earlier` one.
@@ -71,23 +108,13 @@ impl Coalescer {
         Hold { since_ns, max_messages, is_first: earlier.is_none() }
     }
 
-    pub fn take_frame(&mut self, config: &Config, tag: u8) -> Coalesced {
-        self.spare.pop().unwrap_or_else(|| Coalesced::new(config.max_message_bytes())).start(tag)
-    }
-
     pub fn give_frame(&mut self, frame: Coalesced) {
         if self.spare.len() < MAX_FRAMES {
             self.spare.push(frame);
         }
     }
 
-    /// An interrupt makes one reading long, so the estimate falls at once and rises slowly.
-    pub fn note_post(&mut self, ns: u64) {
-        self.post_ns = Some(self.post_ns.map_or(ns, |before| ns.min((before * 7 + ns) / 8)));
-    }
-
-    /// Judges a hold that has ended with `messages` in its frame.
-    pub fn judge(&mut self, hold: Hold, messages: usize, end_ns: u64, messages_sent: u64) {
+    fn judge(&mut self, hold: Hold, messages: usize, end_ns: u64, messages_sent: u64) {
         let (held_ns, is_alone) = (end_ns - hold.since_ns, hold.is_first && messages == 1);
         self.held_messages += messages as u64;
         // The helper thread may share the sender's core, and have interrupted a burst.
@@ -111,7 +138,7 @@ impl Coalescer {
     }
 
     /// Judges the wake that started the timer, which has now stopped.
-    pub fn judge_wake(&mut self, messages_sent: u64) {
+    pub(super) fn judge_wake(&mut self, messages_sent: u64) {
         let saved_ns = mem::take(&mut self.held_messages) * self.post_ns.unwrap_or(0);
         if (1..WAKE_NS).contains(&saved_ns) {
             self.pause(messages_sent);

@@ -15,14 +15,28 @@ pub struct Ring<F: Fabric> {
 
 #[derive_where(Default)]
 pub struct Rings<F: Fabric> {
-    pub hot: Vec<Box<Ring<F>>>,
+    hot: Vec<Box<Ring<F>>>,
     cold: Vec<Box<Ring<F>>>,
     next_cold: usize,
     /// Nothing more is taken from these, but a device may still write to them.
     closed: Vec<Box<Ring<F>>>,
 }
 
+impl<F: Fabric, C: Client> Btl<F, C> {
+    pub fn rings(&mut self) -> &mut Rings<F> {
+        &mut self.rings
+    }
+}
+
 impl<F: Fabric> Rings<F> {
+    pub fn add(&mut self, reader: RingReader<F::Buffer>, qp: QpId, endpoint: Handle<F>) {
+        self.hot.push(Box::new(Ring { reader, qp, endpoint, empty_polls: 0 }));
+    }
+
+    pub fn hot(&mut self) -> &mut [Box<Ring<F>>] {
+        &mut self.hot
+    }
+
     pub fn open_ids(&self) -> Vec<QpId> {
         self.hot.iter().chain(&self.cold).map(|ring| ring.qp).collect()
     }
