@@ -93,22 +93,74 @@ fn a_frame_that_must_wait_gives_its_send_buffer_back() {
     world.finish();
 }
 
+/// How many of the next `count` long messages take a send buffer themselves, each after `shorts`
+/// inline ones.
+fn long_sends_outside_a_budget(world: &mut World, shorts: usize, count: usize) -> usize {
+    let send = |world: &mut World, bytes| {
+        let before = buffers_in_use(world);
+        world.act(0, Step::Send { to: 1, bytes, tag: tag::ECHO });
+        let has_taken = buffers_in_use(world) > before;
+        world.act(0, Step::Progress);
+        world.run();
+        has_taken
+    };
+    let takes_one = |_: &usize| {
+        (0..shorts).for_each(|_| _ = send(world, 8));
+        send(world, 600)
+    };
+    (0..count).filter(takes_one).count()
+}
+
 #[test]
 fn credits_that_come_with_replies_do_not_end_a_budget() {
     let mut world = warm(Setup::new(Kind::Roce, 2), 600);
-    let mut sends_that_take_a_buffer = || {
-        let takes_one = |_: &usize| {
-            let before = buffers_in_use(&world);
-            world.act(0, Step::Send { to: 1, bytes: 600, tag: tag::ECHO });
-            let has_taken = buffers_in_use(&world) > before;
-            world.act(0, Step::Progress);
-            world.run();
-            has_taken
-        };
-        (0..1000).filter(takes_one).count()
-    };
-    sends_that_take_a_buffer();
-    let sends = sends_that_take_a_buffer();
+    long_sends_outside_a_budget(&mut world, 0, 1000);
+    let sends = long_sends_outside_a_budget(&mut world, 0, 1000);
     assert!(sends <= 100, "{sends} of 1000");
     world.finish();
+}
+
+#[test]
+fn one_budget_covers_long_and_inline_messages_in_turn() {
+    for (mode, shorts) in
+        [(EagerRdma::Automatic, 1), (EagerRdma::Automatic, 2), (EagerRdma::Off, 1)]
+    {
+        let mut world = warm(Setup::new(Kind::Roce, 2).eager_rdma(mode), 600);
+        long_sends_outside_a_budget(&mut world, shorts, 200);
+        let before = world.counters(0);
+        let sends = long_sends_outside_a_budget(&mut world, shorts, 500);
+        assert!(sends <= 125, "{sends} of 500, {mode:?} {shorts}");
+        let inline = world.counters(0).inline_requests - before.inline_requests;
+        assert!((500 * shorts as u64..600 * shorts as u64).contains(&inline), "{inline}");
+        world.finish();
+    }
+}
+
+#[test]
+fn rare_long_messages_seldom_have_buffers_set_aside() {
+    let mut world = warm(Setup::new(Kind::Roce, 2), 600);
+    long_sends_outside_a_budget(&mut world, 9, 20);
+    let sends = long_sends_outside_a_budget(&mut world, 9, 100);
+    assert!(sends >= 75, "{sends} of 100");
+    world.finish();
+}
+
+#[test]
+fn long_and_inline_frames_of_one_budget_outlive_every_break() {
+    for (kind, rails, rank, how) in every_break() {
+        for events in [0, 2, 8, 32] {
+            let mut world = warm(Setup::new(kind, 2).rails(rails).probing(), 600);
+            long_sends_outside_a_budget(&mut world, 1, 70);
+            for bytes in [8, 600].repeat(5) {
+                world.act(0, Step::send(1, bytes));
+                world.act(0, Step::Progress);
+            }
+            world.run_events(events);
+            world.break_rail(rank, 0, how);
+            world.plan(0, Step::paced(1, 600, 10));
+            world.run();
+            assert_eq!(world.ledger.arrived((0, 1)), 6 * 64 + 140 + 20);
+            world.finish();
+        }
+    }
 }

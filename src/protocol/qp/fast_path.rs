@@ -2,12 +2,12 @@
 //! different peers share none.
 //!
 //! It spends a budget of sends for which every resource is set aside and none must be signaled. A
-//! budget is for inline sends, or for longer ones in send buffers.
+//! budget with send buffers covers longer messages than those that go inline.
 
 mod grant;
 mod held;
 
-pub(super) use self::grant::Served;
+pub(super) use self::grant::{Served, are_many};
 pub use self::held::HeldInBuffer;
 use super::*;
 
@@ -27,7 +27,7 @@ struct Budget {
     max_burst: u64,
     sequence: u16,
     ring: Option<RingWriter>,
-    /// The log's. A budget of send buffers has none, and so no room for an inline frame.
+    /// The log's, unless the budget does not cover inline frames. An empty one has no room for any.
     chunk: Chunk,
     /// Why the last send failed.
     error: Option<DeviceError>,
@@ -45,14 +45,16 @@ pub struct FastPath<F: Fabric> {
     pub(in crate::protocol) held: Option<Coalesced>,
     /// In place of that.
     pub(in crate::protocol) held_in_buffer: Option<HeldInBuffer<F::Buffer>>,
-    /// One for each send of a budget of send buffers, and the lengths that it covers.
+    /// One for each send of a budget with send buffers, how many are used, and the lengths that they cover.
     buffers: Vec<Sent<F::Buffer>>,
+    used_buffers: usize,
     buffered_bytes: Range<usize>,
 }
 
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
-        let (budget, burst, burst_epoch, buffers, buffered_bytes) = Default::default();
+        let (budget, burst, burst_epoch, buffers, used_buffers, buffered_bytes) =
+            Default::default();
         let (queue_pair, held, held_in_buffer) = (None, None, None);
         Self {
             budget,
@@ -62,6 +64,7 @@ impl<F: Fabric> Default for FastPath<F> {
             held,
             held_in_buffer,
             buffers,
+            used_buffers,
             buffered_bytes,
         }
     }
@@ -138,7 +141,8 @@ impl<F: Fabric> FastPath<F> {
             return false;
         }
         let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
-        let index = self.buffers.len() - budget.sends as usize;
+        let index = self.used_buffers;
+        self.used_buffers += 1;
         let header = Header { sequence: budget.sequence, tag, credits: Credits::NONE };
         (budget.sends, budget.sequence) = (budget.sends - 1, budget.sequence.wrapping_add(1));
         let Sent { buffer, frame } = &mut self.buffers[index];

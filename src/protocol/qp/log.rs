@@ -63,6 +63,7 @@ pub(super) struct Log<B> {
     /// The sequence number at the last read, and what the frames since then hold.
     read_at: u16,
     unread_bytes: usize,
+    unread_buffers: usize,
     idle_ticks: u32,
     is_worth_reading: bool,
 }
@@ -125,6 +126,7 @@ impl<B: Buffer> Log<B> {
 
     pub fn note_buffer(&mut self, buffer: &SendBuffer<B>) {
         self.unread_bytes += buffer.bytes();
+        self.unread_buffers += 1;
     }
 
     /// Takes a buffer whose request has completed.
@@ -234,6 +236,11 @@ impl<B: Buffer> Log<B> {
         BYTES_PER_READ.saturating_sub(self.unread_bytes + 1)
     }
 
+    /// The frames in send buffers since the last read, and all the frames since then.
+    pub fn unread(&self, next: u16) -> (usize, usize) {
+        (self.unread_buffers, next.wrapping_sub(self.read_at).into())
+    }
+
     pub fn was_read_at(&self, next: u16) -> bool {
         self.read_at == next
     }
@@ -245,7 +252,8 @@ impl<B: Buffer> Log<B> {
 
     /// The chunk ends here, so that the count can free it whole.
     pub fn note_read<F: Fabric>(&mut self, rail: &mut Rail<F>, next: u16) {
-        (self.read_at, self.unread_bytes, self.is_worth_reading) = (next, 0, false);
+        (self.read_at, self.is_worth_reading) = (next, false);
+        (self.unread_bytes, self.unread_buffers) = (0, 0);
         self.close_chunk(rail, next);
     }
 

@@ -37,8 +37,8 @@ pub(super) struct Outgoing {
     pub granted: usize,
     /// The receives and ring units that the peer has credited meanwhile.
     pub deferred_credits: (usize, usize),
-    /// Whether the last budget was of send buffers, and had none left.
-    pub has_spent_buffers: bool,
+    /// Whether many of the latest frames needed send buffers, so that the next budget should have some.
+    pub wants_buffers: bool,
     pub pending: VecDeque<Pending>,
     pub is_chaining: bool,
     has_said_disconnect: bool,
@@ -149,6 +149,8 @@ impl<F: Fabric> Qp<F> {
         counters.header_bytes += self.framing_bytes(by_ring) as u64;
         *if by_ring { &mut counters.ring_writes } else { &mut counters.sends } += 1;
         if self.log.frames_until_read(self.outgoing.sequence) == 0 {
+            let (buffered, frames) = self.log.unread(self.outgoing.sequence);
+            self.outgoing.wants_buffers = fast_path::are_many(buffered, frames);
             // If it cannot go now, it is still due after the next frame.
             _ = self.post_read(rail, Purpose::Count);
         }

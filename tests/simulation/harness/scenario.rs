@@ -255,16 +255,18 @@ fn allow_budgets_of_buffers(config: &mut Config) {
     config.send_pool_bytes = config.send_pool_bytes.max(256 << 10);
 }
 
-/// Messages of about one length that do not go inline, to one rank.
+/// Messages of about one length that do not go inline, to one rank. Some runs have inline ones between.
 fn draw_long_run(random: &mut Random, ranks: usize, largest: usize) -> Vec<Step> {
     let (to, most_bytes) = (random.below(ranks), 400 + random.scaled(largest - 400));
     let (length, pause_percent) = (random.within(20..=150), random.pick(&[20, 100]));
+    let inline_percent = random.pick(&[0, 50]);
     // A message that waits in the backlog earns no budget.
     let pause = |micros| [Step::Compute(Duration::from_micros(micros)), Step::Progress];
     let mut steps = [&[Step::send(to, most_bytes)][..], &pause(20_000), &pause(20_000)].concat();
     for _ in 0..length {
+        let bytes = most_bytes - usize::from(random.percent(10)) * random.below(100);
         steps
-            .push(Step::send(to, most_bytes - usize::from(random.percent(10)) * random.below(100)));
+            .push(Step::send(to, if random.percent(inline_percent) { bytes % 100 } else { bytes }));
         steps.extend(random.percent(pause_percent).then(|| pause(500)).into_iter().flatten());
     }
     steps

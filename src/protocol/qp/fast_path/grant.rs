@@ -2,9 +2,15 @@
 //! it posts anything, and only then enters the sends in its accounts.
 
 use super::*;
+use crate::lock::Guard;
 
 /// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
 const BUDGETS_PER_RAIL: usize = 32;
+
+/// Whether enough of some `frames` were `buffered` to pay for setting aside a buffer for each.
+pub fn are_many(buffered: usize, frames: usize) -> bool {
+    buffered > 0 && 4 * buffered >= frames
+}
 
 /// The endpoint's fast path, while a queue pair serves it.
 pub struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
@@ -12,7 +18,7 @@ pub struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
 impl<F: Fabric> Drop for Served<F> {
     fn drop(&mut self) {
         let mut it = self.0.lock();
-        (it.queue_pair, it.buffers, it.held_in_buffer) = Default::default();
+        (it.queue_pair, it.buffers, it.used_buffers, it.held_in_buffer) = Default::default();
     }
 }
 
@@ -62,31 +68,50 @@ impl<F: Fabric> Qp<F> {
         self.list(rail);
     }
 
+    /// The longest inline message that a budget can cover, if the queue takes `max_bytes`.
+    fn max_inline_bytes(&self, max_bytes: usize) -> Option<u8> {
+        let room_bytes = self.params.inline_bytes.checked_sub(self.framing_bytes(true))?;
+        Some(max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8)
+    }
+
+    #[inline(always)]
+    fn lend_chunk(&mut self, rail: &mut Rail<F>) -> Chunk {
+        self.log.reserve(rail, self.outgoing.sequence, FRAME_BYTES);
+        mem::take(&mut self.log.chunk)
+    }
+
+    fn fast_path(&self) -> Guard<'_, FastPath<F>> {
+        self.served.as_ref().expect("a budget has its fast path").0.lock()
+    }
+
     /// Lets the fast path send inline messages of up to `max_bytes`.
     pub fn grant_budget(&mut self, rail: &mut Rail<F>, max_bytes: usize, max_burst: u64) {
         let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let room_bytes = self.params.inline_bytes.checked_sub(self.framing_bytes(true));
-        let (Some(served), Some(room_bytes)) = (&self.served, room_bytes) else { return };
+        let (Some(_), Some(max_bytes)) = (&self.served, self.max_inline_bytes(max_bytes)) else {
+            return;
+        };
         if let sends @ 1.. = self.room_in_budget(rail, ring, MAX_BUDGET_BYTES) as u32 {
-            let max_bytes = max_bytes.min(room_bytes).min(MAX_BUDGET_BYTES) as u8;
-            self.log.reserve(rail, sequence, FRAME_BYTES);
-            let chunk = mem::take(&mut self.log.chunk);
-            served.0.lock().budget =
+            let chunk = self.lend_chunk(rail);
+            self.fast_path().budget =
                 Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
             self.note_budget(rail, sends);
         }
     }
 
-    /// Lets it send longer messages of up to `bytes`, if the last one was followed by a read of the
-    /// count or the last such budget was spent. So few peers have one, and few go unused.
+    /// Lets it send longer messages too, of up to `bytes`, if it has been sending many. So few peers
+    /// have send buffers set aside, and few of those go unused.
     pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize, max_burst: u64) {
         let Outgoing { mut ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let is_busy = self.outgoing.has_spent_buffers || self.log.was_read_at(sequence);
-        let Some(Served(it)) = self.served.as_ref().filter(|_| is_busy) else { return };
+        let is_busy = self.outgoing.wants_buffers || self.log.was_read_at(sequence);
+        if !is_busy || self.served.is_none() {
+            return;
+        }
         // It covers no message that has a better way to go.
         let mut min_bytes = (self.params.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
+        let mut max_inline_bytes = self.max_inline_bytes(bytes);
         if let Some(too_small) = ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
-            min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
+            (min_bytes, max_inline_bytes) =
+                (min_bytes.max(too_small.max_payload_bytes() + 1), None);
         }
         let is_signaled = is_uncopied(self.params.link, bytes + self.framing_bytes(true));
         let is_useless = bytes < min_bytes || is_signaled || max_burst == 0;
@@ -96,11 +121,13 @@ impl<F: Fabric> Qp<F> {
         let (class, most) = (rail.class_for(bytes), self.room_in_budget(rail, ring, bytes));
         let spare = self.spare_buffers(rail, class, self.log.bytes_until_read());
         if let sends @ 1.. = most.min(spare) as u32 {
-            let mut it = it.lock();
+            let (max_bytes, chunk) =
+                max_inline_bytes.map(|bytes| (bytes, self.lend_chunk(rail))).unwrap_or_default();
+            let mut it = self.fast_path();
             let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
             it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
             it.buffered_bytes = min_bytes..bytes + 1;
-            it.budget = Budget { sends, max_burst, sequence, ring, ..Budget::default() };
+            it.budget = Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
             drop(it);
             self.note_budget(rail, sends);
         }
@@ -118,12 +145,13 @@ impl<F: Fabric> Qp<F> {
         let mut it = it.lock();
         let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
-        let is_inline = mem::take(&mut it.buffered_bytes).is_empty();
-        self.outgoing.has_spent_buffers = !is_inline && left == 0;
-        if is_inline {
+        let buffered = mem::take(&mut it.used_buffers);
+        if chunk.capacity() > 0 {
             self.log.chunk = chunk;
-        } else {
-            it.buffers.drain(sends..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
+        }
+        if !mem::take(&mut it.buffered_bytes).is_empty() {
+            self.outgoing.wants_buffers = left == 0 && are_many(buffered, sends);
+            it.buffers.drain(buffered..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
             for sent in it.buffers.drain(..) {
                 self.log.note_buffer(&sent.buffer);
                 self.queue.add_buffer(sent);
@@ -139,7 +167,7 @@ impl<F: Fabric> Qp<F> {
         let (counters, sends) = (rail.counters(), sends as u64);
         counters.messages_sent += sends;
         counters.work_requests += sends;
-        counters.inline_requests += if is_inline { sends } else { 0 };
+        counters.inline_requests += sends - buffered as u64;
         counters.header_bytes += sends * self.framing_bytes(ring.is_some()) as u64;
         *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
         let credits = mem::take(&mut self.outgoing.deferred_credits);
