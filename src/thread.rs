@@ -1,7 +1,7 @@
 //! The plug-in's own threads.
 
 use std::ffi::{CStr, c_void};
-use std::{io, ptr};
+use std::{io, mem::ManuallyDrop, ptr};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -33,6 +33,12 @@ impl Thread {
         // SAFETY: the thread has not been joined, and the name is a C string.
         unsafe { libc::pthread_setname_np(id, name.as_ptr()) };
         Ok(Self(id))
+    }
+
+    /// Lets the thread run on, with nothing waiting for it.
+    pub fn detach(self) {
+        // SAFETY: the thread was started, and now nobody will join it.
+        unsafe { libc::pthread_detach(ManuallyDrop::new(self).0) };
     }
 }
 

@@ -3,11 +3,11 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
-use std::{sync::Arc, thread};
+use std::sync::Arc;
 
 use zerocopy::{IntoBytes, transmute};
 
-use crate::protocol::fault::DeviceError;
+use crate::{protocol::fault::DeviceError, thread::Thread};
 
 /// Each keeps a queue pair until TCP gives up, which is long after the transport has.
 const MAX_THREADS: usize = 256;
@@ -47,7 +47,9 @@ impl Connector {
                 _ = (&failures.1).write_all([key, error.errno as usize].as_bytes());
             }
         };
-        thread::Builder::new().spawn(run).map(drop).map_err(device_error("pthread_create"))
+        Thread::spawn(c"btl_verbs_cm", run)
+            .map(Thread::detach)
+            .map_err(device_error("pthread_create"))
     }
 
     pub fn next_failure(&self) -> Option<(usize, DeviceError)> {

@@ -52,8 +52,11 @@ fn a_library_can_use_mpi_while_it_is_being_loaded() {
     let library = library(&HOST_MPI, "mpi_in_a_constructor.c");
     let load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).MPI_Finalize()";
     let job = Job::new(&HOST_MPI, "/usr/bin/python3").args(["-S", "-c", load]).arg(library);
-    let output = On::SoftRoce.run(&job.summary()).checked().unwrap();
-    assert!(output.summary().unwrap().total("messages_received") >= 2, "{output}");
+    // Soft-iWARP's requests start threads of their own.
+    for on in [On::SoftRoce, On::SoftIwarp] {
+        let output = on.run(&job.clone().summary()).checked().unwrap();
+        assert!(output.summary().unwrap().total("messages_received") >= 2, "{output}");
+    }
 }
 
 #[test]
