@@ -24,6 +24,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     settings.transport.expected_peers = own.job_size.saturating_sub(1).max(1);
     settings.transport.ranks_on_host = own.ranks_on_host;
     let (waiter, speed) = (verbs.waiter(), verbs.speed());
+    settings.transport.posts_by_system_call = speed.posts_by_system_call;
     let for_cache = (verbs.registrar(), verbs.waiter());
     // The standard library keys this from the system's random source.
     let token = RandomState::new().hash_one(own.name);

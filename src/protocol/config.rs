@@ -17,6 +17,10 @@ pub const MIN_CONNECTIONS: usize = 4;
 /// Room for any of ob1's headers.
 pub const OB1_HEADER_BYTES: usize = 112;
 pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + OB1_HEADER_BYTES;
+/// Past this, summing a record at both ends and clearing it cost more than a SEND does.
+pub const MAX_CHECKSUM_BYTES: usize = 2048 + 96;
+/// The same where a post is a system call. There the CPU writes the completion, so a SEND costs less.
+const SYSTEM_CALL_CHECKSUM_BYTES: usize = 512 + 96;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -50,6 +54,8 @@ pub struct Config {
     pub max_connections: Option<usize>,
     /// The processes that share this one's devices, with itself.
     pub ranks_on_host: usize,
+    /// Whether the kernel runs every device, on the CPUs that the ranks have.
+    pub posts_by_system_call: bool,
     /// The least size of a completion queue.
     pub min_completions: usize,
     /// The other processes of the job. It sizes completion queues, and pools under a memory limit.
@@ -70,6 +76,15 @@ impl Config {
     /// The longest message that the transport carries in one piece.
     pub fn max_message_bytes(&self) -> usize {
         self.queues.last().map_or(0, |queue| queue.message_bytes)
+    }
+
+    /// The longest frame that is written to a ring, if it needs a checksum there.
+    pub fn max_checksum_bytes(&self) -> usize {
+        match self.eager_rdma {
+            EagerRdma::On => usize::MAX,
+            _ if self.posts_by_system_call => SYSTEM_CALL_CHECKSUM_BYTES,
+            _ => MAX_CHECKSUM_BYTES,
+        }
     }
 
     pub fn queue_of(&self, role: Role) -> Option<&QueueSpec> {
@@ -97,6 +112,7 @@ impl Default for Config {
             replay_bytes: 64 << 20,
             max_connections: None,
             ranks_on_host: 1,
+            posts_by_system_call: false,
             min_completions: 0,
             expected_peers: 1,
             memlock_bytes: None,

@@ -9,6 +9,9 @@ use crate::lock::Lock;
 
 /// While messages are held or stalled, they are moved on this often.
 const TICK: Duration = Duration::from_millis(2);
+/// Where the kernel runs the device, each tick takes a CPU from it. So there the interval doubles,
+/// up to this, for as long as the application keeps polling and nothing is stalled.
+const MAX_SYSTEM_CALL_TICK: Duration = Duration::from_millis(8);
 /// The most steps of the connection manager's that one call takes. Each may block, and the clock is
 /// read only between calls.
 const STEPS_PER_CALL: usize = 8;
@@ -21,7 +24,8 @@ const REGROW_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
-    Tick,
+    /// With its interval, and the number of polls at its start.
+    Tick(Duration, u64),
     /// With its interval.
     Keepalive(Duration),
     /// A rail and a class of its send buffers.
@@ -106,7 +110,7 @@ impl<F: Fabric, C: Client> Helper<F, C> {
             Task::GrowReceives(id) => self.cm.grow_receives(id),
             Task::PollServiceCqs => self.data.lock().poll_service_cqs(),
             Task::RailLost(rail, fault) => self.cm.lose_rail(rail, &fault),
-            Task::Tick => self.timers.after(TICK, Timer::Tick),
+            Task::Tick => self.timers.after(TICK, Timer::Tick(TICK, self.cm.polls)),
             Task::Grow(rail, class) => {
                 if self.cm.grow_free_list(rail, class, Need::Optional).is_err() {
                     self.data.lock().with_rail(rail, |rail| rail.free_list(class).let_grow(false));
@@ -127,7 +131,12 @@ impl<F: Fabric, C: Client> Helper<F, C> {
     fn fire(&mut self, timer: Timer) {
         let mut data = self.data.lock();
         match timer {
-            Timer::Tick if data.tick() => self.timers.after(TICK, timer),
+            Timer::Tick(last, polls) if data.tick() => {
+                let is_needless = polls != self.cm.polls && data.btl().stalled() == 0;
+                let may_double = is_needless && data.btl().config().posts_by_system_call;
+                let interval = if may_double { MAX_SYSTEM_CALL_TICK.min(2 * last) } else { TICK };
+                self.timers.after(interval, Timer::Tick(interval, self.cm.polls));
+            }
             Timer::Keepalive(interval) if self.keepalive_interval == Some(interval) => {
                 data.keep_alive(interval);
                 self.timers.after(interval, timer);
@@ -135,7 +144,7 @@ impl<F: Fabric, C: Client> Helper<F, C> {
             Timer::Regrow(rail, class) => {
                 data.with_rail(rail, |it| it.free_list(class).let_grow(true))
             }
-            Timer::Tick | Timer::Keepalive(_) => {}
+            Timer::Tick(..) | Timer::Keepalive(_) => {}
         }
     }
 }

@@ -179,6 +179,33 @@ fn a_held_message_leaves_within_milliseconds_though_the_program_computes_for_an_
     }
 }
 
+#[test]
+fn where_the_kernel_runs_the_device_the_helper_wakes_less_often_while_the_program_polls() {
+    for (posts_by_system_call, interval_ms) in [(false, 2), (true, 8)] {
+        let setup =
+            Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = posts_by_system_call);
+        let mut world = warm(setup);
+        let serves = |world: &World| world.ranks[0].host.work.get().serves;
+        let before = serves(&world);
+        for _ in 0..800 {
+            (0..12).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+            world.act(0, Step::Progress);
+            world.run_for(Duration::from_micros(500));
+        }
+        let (wakes, ticks) = (serves(&world) - before, 400 / interval_ms);
+        assert!((ticks - 1..ticks + 5).contains(&wakes), "{wakes} for {ticks}");
+
+        let arrived = world.ledger.arrived((0, 1));
+        world.act(0, Step::Compute(HOUR));
+        (0..12).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        assert!(world.counters(0).messages_sent < arrived as u64 + 12);
+        world.run_for(Duration::from_millis(interval_ms + 1));
+        assert_eq!(world.ledger.arrived((0, 1)), arrived + 12);
+        world.run_for(HOUR);
+        world.finish();
+    }
+}
+
 /// How many of these bursts of 12 had a message that waited for the computing after it.
 fn stranded_bursts(world: &mut World, bursts: usize, between: &[Step]) -> usize {
     let is_stranded = |_: &usize| {

@@ -33,16 +33,19 @@ fn credits_return_when_a_ring_exists_in_one_direction_only() {
 
 #[test]
 fn where_writes_may_land_out_of_order_small_frames_take_the_ring_and_long_ones_a_send() {
-    let setup = Setup::new(Kind::Roce, 2).profile(|device| device.writes_in_order = false);
-    let mut world = World::new(&setup);
-    world.plan(0, Step::paced(1, 8, 40));
-    world.assert_whole();
-    let before = world.counters(0);
-    world.plan(0, [Step::paced(1, 2100, 100), Step::paced(1, 2200, 10)].concat());
-    world.run();
-    let after = world.counters(0);
-    assert_eq!((after.ring_writes - before.ring_writes, after.sends - before.sends), (100, 10));
-    world.finish();
+    for (posts_by_system_call, small, long) in [(false, 2100, 2200), (true, 600, 700)] {
+        let setup = Setup::new(Kind::Roce, 2).profile(|device| device.writes_in_order = false);
+        let mut world =
+            World::new(&setup.config(|it| it.posts_by_system_call = posts_by_system_call));
+        world.plan(0, Step::paced(1, 8, 40));
+        world.assert_whole();
+        let before = world.counters(0);
+        world.plan(0, [Step::paced(1, small, 100), Step::paced(1, long, 10)].concat());
+        world.run();
+        let after = world.counters(0);
+        assert_eq!((after.ring_writes - before.ring_writes, after.sends - before.sends), (100, 10));
+        world.finish();
+    }
 }
 
 #[test]

@@ -93,6 +93,13 @@ fn a_frame_that_must_wait_gives_its_send_buffer_back() {
     world.finish();
 }
 
+const LONG_BYTES: usize = 700;
+
+/// A message of `LONG_BYTES` then goes by SEND.
+fn with_only_short_records(setup: Setup) -> Setup {
+    setup.profile(|it| it.writes_in_order = false).config(|it| it.posts_by_system_call = true)
+}
+
 /// How many of the next `count` long messages take a send buffer themselves, each after `shorts`
 /// inline ones.
 fn long_sends_outside_a_budget(world: &mut World, shorts: usize, count: usize) -> usize {
@@ -106,14 +113,14 @@ fn long_sends_outside_a_budget(world: &mut World, shorts: usize, count: usize) -
     };
     let takes_one = |_: &usize| {
         (0..shorts).for_each(|_| _ = send(world, 8));
-        send(world, 600)
+        send(world, LONG_BYTES)
     };
     (0..count).filter(takes_one).count()
 }
 
 #[test]
 fn credits_that_come_with_replies_do_not_end_a_budget() {
-    let mut world = warm(Setup::new(Kind::Roce, 2), 600);
+    let mut world = warm(Setup::new(Kind::Roce, 2), LONG_BYTES);
     long_sends_outside_a_budget(&mut world, 0, 1000);
     let sends = long_sends_outside_a_budget(&mut world, 0, 1000);
     assert!(sends <= 100, "{sends} of 1000");
@@ -122,14 +129,23 @@ fn credits_that_come_with_replies_do_not_end_a_budget() {
 
 #[test]
 fn one_budget_covers_long_and_inline_messages_in_turn() {
-    for (mode, shorts) in
-        [(EagerRdma::Automatic, 1), (EagerRdma::Automatic, 2), (EagerRdma::Off, 1)]
-    {
-        let mut world = warm(Setup::new(Kind::Roce, 2).eager_rdma(mode), 600);
+    let roce = || Setup::new(Kind::Roce, 2);
+    // With how many of each turn's messages take the ring.
+    let cases = [
+        (roce(), 1, 2),
+        (roce(), 2, 3),
+        (roce().eager_rdma(EagerRdma::Off), 1, 0),
+        (with_only_short_records(roce()), 1, 1),
+    ];
+    for (setup, shorts, by_ring) in cases {
+        let mut world = warm(setup, LONG_BYTES);
         long_sends_outside_a_budget(&mut world, shorts, 200);
+        world.assert_whole();
         let before = world.counters(0);
         let sends = long_sends_outside_a_budget(&mut world, shorts, 500);
-        assert!(sends <= 125, "{sends} of 500, {mode:?} {shorts}");
+        assert!(sends <= 125, "{sends} of 500, {shorts} {by_ring}");
+        world.assert_whole();
+        assert_eq!(world.counters(0).ring_writes - before.ring_writes, 500 * by_ring);
         let inline = world.counters(0).inline_requests - before.inline_requests;
         assert!((500 * shorts as u64..600 * shorts as u64).contains(&inline), "{inline}");
         world.finish();
@@ -138,7 +154,7 @@ fn one_budget_covers_long_and_inline_messages_in_turn() {
 
 #[test]
 fn rare_long_messages_seldom_have_buffers_set_aside() {
-    let mut world = warm(Setup::new(Kind::Roce, 2), 600);
+    let mut world = warm(Setup::new(Kind::Roce, 2), LONG_BYTES);
     long_sends_outside_a_budget(&mut world, 9, 20);
     let sends = long_sends_outside_a_budget(&mut world, 9, 100);
     assert!(sends >= 75, "{sends} of 100");
@@ -148,16 +164,18 @@ fn rare_long_messages_seldom_have_buffers_set_aside() {
 #[test]
 fn long_and_inline_frames_of_one_budget_outlive_every_break() {
     for (kind, rails, rank, how) in every_break() {
-        for events in [0, 2, 8, 32] {
-            let mut world = warm(Setup::new(kind, 2).rails(rails).probing(), 600);
+        let setup = || Setup::new(kind, 2).rails(rails).probing();
+        let setups = |events| [(events, setup()), (events, with_only_short_records(setup()))];
+        for (events, setup) in [0, 2, 8, 32].into_iter().flat_map(setups) {
+            let mut world = warm(setup, LONG_BYTES);
             long_sends_outside_a_budget(&mut world, 1, 70);
-            for bytes in [8, 600].repeat(5) {
+            for bytes in [8, LONG_BYTES].repeat(5) {
                 world.act(0, Step::send(1, bytes));
                 world.act(0, Step::Progress);
             }
             world.run_events(events);
             world.break_rail(rank, 0, how);
-            world.plan(0, Step::paced(1, 600, 10));
+            world.plan(0, Step::paced(1, LONG_BYTES, 10));
             world.run();
             assert_eq!(world.ledger.arrived((0, 1)), 6 * 64 + 140 + 20);
             world.finish();

@@ -86,7 +86,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             }
             (Control::MoreReceives(count), Role::Messages { .. }) => qp.add_receives(count)?,
             (Control::Evict(count), _) => self.hear_eviction(btl, id, count),
-            (Control::RingOffer(it), Role::FIRST) => qp.accept_ring(it, btl.config().eager_rdma)?,
+            (Control::RingOffer(it), Role::FIRST) => qp.accept_ring(it, btl.config())?,
             (Control::Disconnect, Role::Messages { .. }) => {
                 self.close_qp(btl, id);
                 self.on_departure(btl);

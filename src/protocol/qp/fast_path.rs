@@ -7,7 +7,7 @@
 mod grant;
 mod held;
 
-pub(super) use self::grant::{Served, are_many};
+pub(super) use self::grant::Served;
 pub use self::held::HeldInBuffer;
 use super::*;
 
@@ -16,7 +16,7 @@ pub const MAX_BUDGET_BYTES: usize = u8::MAX as usize;
 /// The room that the fast path needs in a chunk, with nothing checked but each part's length.
 const FRAME_BYTES: usize = frame::buffer_bytes(2 * MAX_BUDGET_BYTES);
 /// The longest record that has a checksum by default.
-const MAX_WARMED_BYTES: usize = record::stride_bytes(send::MAX_CHECKSUM_BYTES);
+const MAX_WARMED_BYTES: usize = record::stride_bytes(config::MAX_CHECKSUM_BYTES);
 
 /// Sends that need no thought.
 #[derive(Default)]
@@ -27,7 +27,7 @@ struct Budget {
     max_burst: u64,
     sequence: u16,
     ring: Option<RingWriter>,
-    /// The log's, unless the budget does not cover inline frames. An empty one has no room for any.
+    /// The log's. An empty one has no room for any frame.
     chunk: Chunk,
     /// Why the last send failed.
     error: Option<DeviceError>,
@@ -49,12 +49,14 @@ pub struct FastPath<F: Fabric> {
     buffers: Vec<Sent<F::Buffer>>,
     used_buffers: usize,
     buffered_bytes: Range<usize>,
+    /// Whether those go to the ring, as the inline ones do if there is one.
+    buffers_by_ring: bool,
 }
 
 impl<F: Fabric> Default for FastPath<F> {
     fn default() -> Self {
-        let (budget, burst, burst_epoch, buffers, used_buffers, buffered_bytes) =
-            Default::default();
+        let (budget, burst, burst_epoch) = Default::default();
+        let (buffers, used_buffers, buffered_bytes, buffers_by_ring) = Default::default();
         let (queue_pair, held, held_in_buffer) = (None, None, None);
         Self {
             budget,
@@ -66,6 +68,7 @@ impl<F: Fabric> Default for FastPath<F> {
             buffers,
             used_buffers,
             buffered_bytes,
+            buffers_by_ring,
         }
     }
 }
@@ -148,7 +151,8 @@ impl<F: Fabric> FastPath<F> {
         let Sent { buffer, frame } = &mut self.buffers[index];
         *frame = Some((header, bytes));
         buffer.memory.write_parts(PAYLOAD_OFFSET, parts);
-        let (operation, range) = seal(&mut *buffer.memory, bytes, header, budget.ring.as_mut());
+        let ring = budget.ring.as_mut().filter(|_| self.buffers_by_ring);
+        let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
         let data = Data::Buffer(&*buffer.memory, range);
         if let Err(error) =
             queue_pair.post(WorkRequest { id: *id, signaled: false, operation, data })

@@ -236,18 +236,14 @@ impl<B: Buffer> Log<B> {
         BYTES_PER_READ.saturating_sub(self.unread_bytes + 1)
     }
 
-    /// The frames in send buffers since the last read, and all the frames since then.
-    pub fn unread(&self, next: u16) -> (usize, usize) {
-        (self.unread_buffers, next.wrapping_sub(self.read_at).into())
-    }
-
-    pub fn was_read_at(&self, next: u16) -> bool {
-        self.read_at == next
+    /// Whether a quarter of the frames since the last read were in send buffers.
+    pub fn has_many_buffers(&self, next: u16) -> bool {
+        4 * self.unread_buffers >= next.wrapping_sub(self.read_at).into()
     }
 
     /// Whether a sender that waits for the count may learn something by reading it now.
     pub fn is_worth_reading(&self, next: u16) -> bool {
-        self.is_worth_reading || !self.was_read_at(next)
+        self.is_worth_reading || self.read_at != next
     }
 
     /// The chunk ends here, so that the count can free it whole.

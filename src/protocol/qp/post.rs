@@ -158,7 +158,7 @@ impl<F: Fabric> Qp<F> {
         rail.counters().inline_requests += u64::from(is_inline);
         // A batch holds a CQE for its no-op, and hands it to the request that ends it.
         rail.take_cqes(usize::from(unsignaled == 0) + usize::from(!signaled));
-        queue.add_requests(1, is_send);
+        queue.add_requests(1, is_send.into());
         let has_buffer = matches!(source, Source::Buffer(..));
         if let Source::Buffer(sent, _) = source {
             queue.add_buffer(sent);

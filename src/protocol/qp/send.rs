@@ -2,9 +2,6 @@
 
 use super::*;
 
-/// Past this, summing a record at both ends and clearing it cost more than a SEND does.
-pub(super) const MAX_CHECKSUM_BYTES: usize = 2048 + 96;
-
 /// A frame's tag, the number of its messages, and its payload.
 pub type Contents<'a> = (u8, usize, Parts<'a>);
 
@@ -37,7 +34,8 @@ pub(super) struct Outgoing {
     pub granted: usize,
     /// The receives and ring units that the peer has credited meanwhile.
     pub deferred_credits: (usize, usize),
-    /// Whether many of the latest frames needed send buffers, so that the next budget should have some.
+    /// Whether the next budget should have send buffers. Each read of the count decides that anew, and
+    /// a budget that ends with some unused takes it back.
     pub wants_buffers: bool,
     pub pending: VecDeque<Pending>,
     pub is_chaining: bool,
@@ -72,10 +70,10 @@ impl<F: Fabric> Qp<F> {
     }
 
     /// Only while the fast path has no budget.
-    pub fn accept_ring(&mut self, offer: RingOffer, mode: EagerRdma) -> Result<(), WireError> {
+    pub fn accept_ring(&mut self, offer: RingOffer, config: &Config) -> Result<(), WireError> {
         debug_assert_eq!(self.outgoing.granted, 0);
-        let max_bytes = if mode == EagerRdma::On { usize::MAX } else { MAX_CHECKSUM_BYTES };
-        let ring = Some(RingWriter::accept(offer, max_bytes)?).filter(|_| mode != EagerRdma::Off);
+        let ring = RingWriter::accept(offer, config.max_checksum_bytes())?;
+        let ring = (config.eager_rdma != EagerRdma::Off).then_some(ring);
         let earlier = mem::replace(&mut self.outgoing.ring, ring);
         earlier.map_or(Ok(()), |_| Err(WireError::Bad("control frame")))
     }
@@ -149,8 +147,7 @@ impl<F: Fabric> Qp<F> {
         counters.header_bytes += self.framing_bytes(by_ring) as u64;
         *if by_ring { &mut counters.ring_writes } else { &mut counters.sends } += 1;
         if self.log.frames_until_read(self.outgoing.sequence) == 0 {
-            let (buffered, frames) = self.log.unread(self.outgoing.sequence);
-            self.outgoing.wants_buffers = fast_path::are_many(buffered, frames);
+            self.outgoing.wants_buffers = self.log.has_many_buffers(self.outgoing.sequence);
             // If it cannot go now, it is still due after the next frame.
             _ = self.post_read(rail, Purpose::Count);
         }

@@ -80,14 +80,13 @@ impl<B: Buffer> SendQueue<B> {
         rest_of_batch.min(wqes).min(credits).saturating_sub(1)
     }
 
-    pub fn add_requests(&mut self, count: usize, are_sends: bool) {
+    /// Of the `count`, so many are `sends`.
+    pub fn add_requests(&mut self, count: usize, sends: usize) {
         self.in_flight += count;
         debug_assert!(self.in_flight <= self.depth + 1);
         self.unsignaled.requests += count as u16;
-        if are_sends {
-            self.srq_credits -= count;
-            self.unsignaled.credits += count as u16;
-        }
+        self.srq_credits -= sends;
+        self.unsignaled.credits += sends as u16;
     }
 
     pub fn add_buffer(&mut self, sent: Sent<B>) {

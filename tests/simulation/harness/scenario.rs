@@ -44,6 +44,7 @@ pub fn run(seed: u64) {
             config.close_timeout = config.connect_timeout;
         });
     }
+    setup = setup.config(|config| config.posts_by_system_call = seed.is_multiple_of(5));
     let has_long_runs = seed / 4 % 4 == 3;
     if has_long_runs {
         setup = setup.config(allow_budgets_of_buffers);

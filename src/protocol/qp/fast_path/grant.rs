@@ -7,11 +7,6 @@ use crate::lock::Guard;
 /// One budget takes at most this part of the rail's spare CQEs, so that many peers can have one.
 const BUDGETS_PER_RAIL: usize = 32;
 
-/// Whether enough of some `frames` were `buffered` to pay for setting aside a buffer for each.
-pub fn are_many(buffered: usize, frames: usize) -> bool {
-    buffered > 0 && 4 * buffered >= frames
-}
-
 /// The endpoint's fast path, while a queue pair serves it.
 pub struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
 
@@ -101,32 +96,34 @@ impl<F: Fabric> Qp<F> {
     /// Lets it send longer messages too, of up to `bytes`, if it has been sending many. So few peers
     /// have send buffers set aside, and few of those go unused.
     pub fn grant_buffers(&mut self, rail: &mut Rail<F>, bytes: usize, max_burst: u64) {
-        let Outgoing { mut ring, sequence, granted: 0, .. } = self.outgoing else { return };
-        let is_busy = self.outgoing.wants_buffers || self.log.was_read_at(sequence);
-        if !is_busy || self.served.is_none() {
+        let Outgoing { ring, sequence, granted: 0, .. } = self.outgoing else { return };
+        if !self.outgoing.wants_buffers || self.served.is_none() {
             return;
         }
         // It covers no message that has a better way to go.
         let mut min_bytes = (self.params.inline_bytes + 1).saturating_sub(self.framing_bytes(true));
-        let mut max_inline_bytes = self.max_inline_bytes(bytes);
-        if let Some(too_small) = ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
-            (min_bytes, max_inline_bytes) =
-                (min_bytes.max(too_small.max_payload_bytes() + 1), None);
+        let mut buffers_ring = ring;
+        if let Some(too_small) = buffers_ring.take_if(|ring| ring.max_payload_bytes() < bytes) {
+            min_bytes = min_bytes.max(too_small.max_payload_bytes() + 1);
         }
         let is_signaled = is_uncopied(self.params.link, bytes + self.framing_bytes(true));
         let is_useless = bytes < min_bytes || is_signaled || max_burst == 0;
         if is_useless || self.log.is_full(sequence, rail.free_log_bytes()) {
             return;
         }
-        let (class, most) = (rail.class_for(bytes), self.room_in_budget(rail, ring, bytes));
+        // Any of its sends may turn out to be of either kind.
+        let most = self.room_in_budget(rail, ring, bytes.min(MAX_BUDGET_BYTES));
+        let most = most.min(self.room_in_budget(rail, buffers_ring, bytes));
+        let class = rail.class_for(bytes);
         let spare = self.spare_buffers(rail, class, self.log.bytes_until_read());
         if let sends @ 1.. = most.min(spare) as u32 {
-            let (max_bytes, chunk) =
-                max_inline_bytes.map(|bytes| (bytes, self.lend_chunk(rail))).unwrap_or_default();
+            let inline = self.max_inline_bytes(bytes).map(|bytes| (bytes, self.lend_chunk(rail)));
+            let (max_bytes, chunk) = inline.unwrap_or_default();
             let mut it = self.fast_path();
             let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
             it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
-            it.buffered_bytes = min_bytes..bytes + 1;
+            (it.buffered_bytes, it.buffers_by_ring) =
+                (min_bytes..bytes + 1, buffers_ring.is_some());
             it.budget = Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
             drop(it);
             self.note_budget(rail, sends);
@@ -146,11 +143,16 @@ impl<F: Fabric> Qp<F> {
         let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
         let buffered = mem::take(&mut it.used_buffers);
+        let by_send = match ring {
+            Some(_) if it.buffers_by_ring => 0,
+            Some(_) => buffered,
+            None => sends,
+        };
         if chunk.capacity() > 0 {
             self.log.chunk = chunk;
         }
         if !mem::take(&mut it.buffered_bytes).is_empty() {
-            self.outgoing.wants_buffers = left == 0 && are_many(buffered, sends);
+            self.outgoing.wants_buffers = left == 0;
             it.buffers.drain(buffered..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
             for sent in it.buffers.drain(..) {
                 self.log.note_buffer(&sent.buffer);
@@ -161,15 +163,17 @@ impl<F: Fabric> Qp<F> {
         let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
         rail.give_cqes(left as usize + usize::from(!starts_batch));
         (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring.or(self.outgoing.ring));
-        self.queue.add_requests(sends, ring.is_none());
-        self.credits.available -= if ring.is_none() { sends } else { 0 };
+        self.queue.add_requests(sends, by_send);
+        self.credits.available -= by_send;
         self.outgoing.messages += sends as u64;
-        let (counters, sends) = (rail.counters(), sends as u64);
+        let (counters, sends, by_send) = (rail.counters(), sends as u64, by_send as u64);
         counters.messages_sent += sends;
         counters.work_requests += sends;
         counters.inline_requests += sends - buffered as u64;
-        counters.header_bytes += sends * self.framing_bytes(ring.is_some()) as u64;
-        *if ring.is_some() { &mut counters.ring_writes } else { &mut counters.sends } += sends;
+        counters.sends += by_send;
+        counters.ring_writes += sends - by_send;
+        counters.header_bytes += by_send * self.framing_bytes(false) as u64;
+        counters.header_bytes += (sends - by_send) * self.framing_bytes(true) as u64;
         let credits = mem::take(&mut self.outgoing.deferred_credits);
         if credits != (0, 0) {
             self.add_credits(rail, credits);
