@@ -151,7 +151,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     }
 
     pub fn remove_qp(&mut self, id: QpId) -> Option<Qp<F>> {
-        Some(self.qps.0.extract_if(.., |(_, qp)| qp.id() == id).next()?.1)
+        self.qps.remove(id)
     }
 
     fn has_all_arrived(&mut self, btl: &mut Btl<F, C>) -> bool {

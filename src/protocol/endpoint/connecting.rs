@@ -222,8 +222,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
             qp.queue(Pending::Control(Control::ReadyToReceive, Purpose::None));
         }
         btl.rail(id).check_not_lost().unwrap_or_else(|fault| qp.fail(btl.rail(id), fault));
-        self.qps.0.reserve_exact(1);
-        self.qps.0.push(((is_active || self.name != btl.name()).then_some(id.role()), qp));
+        self.qps.add((is_active || self.name != btl.name()).then_some(id.role()), qp);
         btl.add_connection();
         if (self.health, self.revivals) != (Health::Alive, revivals) {
             self.close_qp(btl, id);
@@ -238,7 +237,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.was_ever_connected = true;
         if let Some(qp) = self.qps.in_role(id.role()).filter(|qp| qp.id() == id) {
             if id.role() == Role::FIRST && qp.can_send() {
-                qp.serve(Arc::clone(&self.stream.fast_path));
+                qp.serve(self.stream.share_fast_path());
             }
             self.suspect(id.rail(), false);
             self.stop_wanting(btl, id.role());

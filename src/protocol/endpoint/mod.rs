@@ -60,7 +60,7 @@ pub struct Endpoint<F: Fabric, C: Client> {
     is_resolved: bool,
     /// The roles in which it waits for a connection.
     wanted: Vec<Role>,
-    turn: Turn,
+    scheduled: Scheduled,
     /// Whether the layer above has yet to answer a report of its recovery.
     is_reported: bool,
     failbacks: u8,
@@ -82,7 +82,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     #[cold]
     pub fn new(handle: &EndpointHandle<F>) -> Box<Self> {
         let endpoint = Box::new(Self { id: handle.id, name: handle.name, ..Self::default() });
-        handle.fast_path.get_or_init(|| Arc::clone(&endpoint.stream.fast_path));
+        handle.fast_path.get_or_init(|| endpoint.stream.share_fast_path());
         endpoint
     }
 
@@ -107,7 +107,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// One line for the endpoint and one for each queue pair, if it is in use.
     pub fn describe(&self, btl: &mut Btl<F, C>) -> Vec<String> {
-        let (rank, wanted, bytes) = (self.name.rank, self.wanted.len(), self.stream.backlog_bytes);
+        let (rank, wanted, bytes) =
+            (self.name.rank, self.wanted.len(), self.stream.backlog_bytes());
         let stream = format!("{} messages queued ({bytes} bytes)", self.stream.queued_messages());
         let rma = format!("{} puts, gets and atomics unfinished", self.unfinished_rma(btl));
         let line = format!("rank {rank}: {stream}, {rma}, {wanted} connections wanted");
@@ -157,19 +158,19 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     /// Has the endpoint run at the next chance.
     pub fn schedule(&mut self, btl: &mut Btl<F, C>) {
-        btl.schedule(self.id, &mut self.turn);
+        btl.schedule(self.id, &mut self.scheduled);
     }
 
     /// Something that it may have been waiting for has come.
     pub fn unblock(&mut self, btl: &mut Btl<F, C>) {
-        if self.turn.is_stalled() || btl.is_closing() {
+        if self.scheduled.is_stalled() || btl.is_closing() {
             self.schedule(btl);
         }
     }
 
     /// Posts all that can be posted, and makes sure that what the rest waits for will come.
     pub fn run(&mut self, btl: &mut Btl<F, C>) {
-        btl.start_run(&mut self.turn);
+        btl.start_run(&mut self.scheduled);
         let pending = self.qps.live().map(|qp| qp.post_pending(btl.rail(qp.id())));
         let pending = pending.fold(Ok(()), Result::and);
         self.stall_on(btl, pending);
@@ -178,7 +179,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.post_rma(btl, 0..self.routes.as_ref().map_or(0, |routes| routes.all.len()));
         let evictions = self.continue_evicting(btl);
         self.stall_on(btl, evictions);
-        if !self.turn.is_stalled() && self.qps.live().any(|qp| qp.pending() > 0) {
+        if !self.scheduled.is_stalled() && self.qps.live().any(|qp| qp.pending() > 0) {
             self.schedule(btl);
         }
         if btl.is_closing() {
@@ -200,14 +201,14 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     fn stall_on(&mut self, btl: &mut Btl<F, C>, outcome: Posted) {
         let Err(wait) = outcome else { return };
-        btl.stall(self.id, &mut self.turn, wait);
+        btl.stall(self.id, &mut self.scheduled, wait);
         if let Wait::Connection(role) = wait {
             self.want(btl, role);
         }
     }
 
     pub fn tick(&mut self, btl: &mut Btl<F, C>) {
-        self.turn.note_tick();
+        self.scheduled.note_tick();
         self.qps.live().for_each(Qp::note_tick);
         self.schedule(btl);
     }

@@ -5,9 +5,18 @@ use super::*;
 /// Each is with the role in which the endpoint sends on it. One that is closing or was evicted has none,
 /// and nor has the passive end of a process's connection to itself.
 #[derive_where(Default)]
-pub struct Qps<F: Fabric>(pub(super) Vec<(Option<Role>, Qp<F>)>);
+pub struct Qps<F: Fabric>(Vec<(Option<Role>, Qp<F>)>);
 
 impl<F: Fabric> Qps<F> {
+    pub fn add(&mut self, role: Option<Role>, qp: Qp<F>) {
+        self.0.reserve_exact(1);
+        self.0.push((role, qp));
+    }
+
+    pub fn remove(&mut self, id: QpId) -> Option<Qp<F>> {
+        Some(self.0.extract_if(.., |(_, qp)| qp.id() == id).next()?.1)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Qp<F>> {
         self.0.iter().map(|(_, qp)| qp)
     }

@@ -13,7 +13,7 @@ const MESSAGES_PER_ORDERING_READ: u64 = 4096;
 
 #[derive_where(Default)]
 pub(super) struct Stream<F: Fabric, C: Client> {
-    pub fast_path: Arc<Lock<FastPath<F>>>,
+    fast_path: Arc<Lock<FastPath<F>>>,
     hold: Option<Hold>,
     /// A bit for each queue whose last queue pair left frames uncounted. Nothing may overtake those.
     interrupted: u8,
@@ -23,13 +23,21 @@ pub(super) struct Stream<F: Fabric, C: Client> {
     /// A frame that takes no more messages, and goes before the backlog.
     released: Option<Coalesced>,
     /// Messages that wait in ordinary memory, each with its tag.
-    pub backlog: VecDeque<(u8, C::Message)>,
-    pub backlog_bytes: usize,
+    backlog: VecDeque<(u8, C::Message)>,
+    backlog_bytes: usize,
     /// How many messages the queue pairs had sent at the last ordering reads.
     ordered_messages: u64,
 }
 
 impl<F: Fabric, C: Client> Stream<F, C> {
+    pub fn share_fast_path(&self) -> Arc<Lock<FastPath<F>>> {
+        Arc::clone(&self.fast_path)
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.backlog_bytes
+    }
+
     /// Whether a message that was accepted is not with the device.
     pub fn has_unposted(&self) -> bool {
         self.hold.is_some()

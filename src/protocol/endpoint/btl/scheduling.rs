@@ -35,13 +35,13 @@ pub(super) struct Schedule {
 
 /// An endpoint's places in the schedule, so that it takes each only once.
 #[derive(Default)]
-pub struct Turn {
+pub struct Scheduled {
     is_runnable: bool,
     is_stalled: bool,
     awaits_tick: bool,
 }
 
-impl Turn {
+impl Scheduled {
     pub fn is_stalled(&self) -> bool {
         self.is_stalled
     }
@@ -52,8 +52,8 @@ impl Turn {
 }
 
 impl<F: Fabric, C: Client> Btl<F, C> {
-    pub fn schedule(&mut self, id: EndpointId, turn: &mut Turn) {
-        if !mem::replace(&mut turn.is_runnable, true) {
+    pub fn schedule(&mut self, id: EndpointId, scheduled: &mut Scheduled) {
+        if !mem::replace(&mut scheduled.is_runnable, true) {
             self.schedule.runnable.push_back(id);
         }
     }
@@ -68,17 +68,17 @@ impl<F: Fabric, C: Client> Btl<F, C> {
         self.schedule.runnable.pop_front()
     }
 
-    pub fn start_run(&mut self, turn: &mut Turn) {
-        turn.is_runnable = false;
-        self.schedule.stalled -= usize::from(mem::take(&mut turn.is_stalled));
+    pub fn start_run(&mut self, scheduled: &mut Scheduled) {
+        scheduled.is_runnable = false;
+        self.schedule.stalled -= usize::from(mem::take(&mut scheduled.is_stalled));
     }
 
     /// The helper thread ticks for as long as any endpoint is stalled.
-    pub fn stall(&mut self, id: EndpointId, turn: &mut Turn, wait: Wait) {
+    pub fn stall(&mut self, id: EndpointId, scheduled: &mut Scheduled, wait: Wait) {
         self.ask_for_tick();
-        self.schedule.stalled += usize::from(!mem::replace(&mut turn.is_stalled, true));
+        self.schedule.stalled += usize::from(!mem::replace(&mut scheduled.is_stalled, true));
         self.counters.credit_stalls += u64::from(wait == Wait::Credit);
-        if wait == Wait::Tick && !mem::replace(&mut turn.awaits_tick, true) {
+        if wait == Wait::Tick && !mem::replace(&mut scheduled.awaits_tick, true) {
             self.schedule.ticked.push(id);
         }
     }
