@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use zerocopy::{IntoBytes, transmute};
 
-use crate::{protocol::fault::DeviceError, thread::Thread};
+use crate::{protocol::fault::DeviceError, thread};
 
 /// Each keeps a queue pair until TCP gives up, which is long after the transport has.
 const MAX_THREADS: usize = 256;
@@ -47,9 +47,7 @@ impl Connector {
                 _ = (&failures.1).write_all([key, error.errno as usize].as_bytes());
             }
         };
-        Thread::spawn(c"btl_verbs_cm", run)
-            .map(Thread::detach)
-            .map_err(device_error("pthread_create"))
+        thread::spawn_detached(run).map_err(device_error("pthread_create"))
     }
 
     pub fn next_failure(&self) -> Option<(usize, DeviceError)> {
