@@ -149,8 +149,8 @@ const JOBS: [(Kind, u64, u64, u32, u32); 21] = [
     (Bibw, 1, 8 * KIB, 400, 0),
     (Bibw, 16 * KIB, 128 * KIB, 80, 50),
     (Bibw, 256 * KIB, MIB, 8, 8),
-    (Allreduce, 8, KIB, 10_000, 250),
-    (Alltoall, 8, KIB, 10_000, 250),
+    (Allreduce, 8, KIB, 10_000, 750),
+    (Alltoall, 8, KIB, 10_000, 750),
     (Put, 8, 8, 100_000, 2000),
     (Get, 8, 8, 100_000, 2000),
     (FetchAndOp, 8, 8, 50_000, 800),
@@ -227,8 +227,8 @@ impl Measure {
                 _ => "",
             };
             // Transports set up eager RDMA after 16 messages each way, and their pools grow for about
-            // twice as long. Neither must be timed, where a message is short enough for it to show.
-            let warm_up = (iterations / 5).max(if *bytes.start() > 16 * KIB { 4 } else { 40 });
+            // twice as long. Neither must be timed. A rendezvous takes two messages, and little from a pool.
+            let warm_up = (iterations / 5).max(if *bytes.start() > 16 * KIB { 12 } else { 40 });
             let (least, most) = (bytes.start(), bytes.end());
             format!("-m {least}:{most} -i {iterations} -x {warm_up} {window} {particular}")
         } else {
