@@ -131,11 +131,13 @@ impl<F: Fabric, C: Client> Helper<F, C> {
     fn fire(&mut self, timer: Timer) {
         let mut data = self.data.lock();
         match timer {
-            Timer::Tick(last, polls) if data.tick() => {
-                let is_needless = polls != self.cm.polls && data.btl().stalled() == 0;
+            Timer::Tick(last, polls) => {
+                let is_needless = polls != self.cm.polls && !data.btl().has_stalled();
                 let may_double = is_needless && data.btl().config().posts_by_system_call;
                 let interval = if may_double { MAX_SYSTEM_CALL_TICK.min(2 * last) } else { TICK };
-                self.timers.after(interval, Timer::Tick(interval, self.cm.polls));
+                if data.tick() {
+                    self.timers.after(interval, Timer::Tick(interval, self.cm.polls));
+                }
             }
             Timer::Keepalive(interval) if self.keepalive_interval == Some(interval) => {
                 data.keep_alive(interval);
@@ -144,7 +146,7 @@ impl<F: Fabric, C: Client> Helper<F, C> {
             Timer::Regrow(rail, class) => {
                 data.with_rail(rail, |it| it.free_list(class).let_grow(true))
             }
-            Timer::Tick(..) | Timer::Keepalive(_) => {}
+            Timer::Keepalive(_) => {}
         }
     }
 }

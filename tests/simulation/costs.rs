@@ -193,7 +193,7 @@ fn where_the_kernel_runs_the_device_the_helper_wakes_less_often_while_the_progra
             world.run_for(Duration::from_micros(500));
         }
         let (wakes, ticks) = (serves(&world) - before, 400 / interval_ms);
-        assert!((ticks - 1..ticks + 5).contains(&wakes), "{wakes} for {ticks}");
+        assert!((ticks - 1..ticks + 10).contains(&wakes), "{wakes} for {ticks}");
 
         let arrived = world.ledger.arrived((0, 1));
         world.act(0, Step::Compute(HOUR));
@@ -204,6 +204,24 @@ fn where_the_kernel_runs_the_device_the_helper_wakes_less_often_while_the_progra
         world.run_for(HOUR);
         world.finish();
     }
+}
+
+#[test]
+fn a_program_that_keeps_stalling_keeps_the_helpers_short_interval() {
+    let setup = Setup::new(Kind::Roce, 2).plain().config(|it| it.posts_by_system_call = true);
+    let mut world = World::new(&setup);
+    world.plan(0, Step::paced(1, SMALL_BYTES, 10));
+    world.assert_whole();
+    let serves = |world: &World| world.ranks[0].host.work.get().serves;
+    let (before, start_ns) = (serves(&world), world.now_ns());
+    for _ in 0..100 {
+        (0..200).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        world.act(0, Step::Progress);
+        world.run_for(Duration::from_micros(1900));
+    }
+    let (wakes, ticks) = (serves(&world) - before, (world.now_ns() - start_ns) / 2_000_000);
+    assert!(world.counters(0).credit_stalls >= 100 && wakes >= ticks * 9 / 10, "{wakes} {ticks}");
+    world.finish();
 }
 
 /// How many of these bursts of 12 had a message that waited for the computing after it.

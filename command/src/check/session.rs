@@ -73,6 +73,7 @@ fn verify(received: &[u8], token: u64, bytes: usize) -> Result<()> {
 impl Session {
     pub fn new(fabric: Verbs, mut config: Config, is_listener: bool) -> Result<Self> {
         config.memlock_bytes = verbs::memlock_limit_bytes();
+        config.posts_by_system_call = fabric.speed().posts_by_system_call;
         let (registrar, waiter) = (fabric.registrar(), fabric.waiter());
         let name = Name { job: 0, rank: is_listener.into() };
         let token = RandomState::new().hash_one(name);

@@ -34,7 +34,7 @@ pub(super) struct Outgoing {
     pub granted: usize,
     /// The receives and ring units that the peer has credited meanwhile.
     pub deferred_credits: (usize, usize),
-    /// Whether the next budget should have send buffers. Each read of the count decides that anew.
+    /// Whether the next budget should have send buffers. Each read that falls due decides that anew.
     /// A budget that ends early clears it.
     pub wants_buffers: bool,
     pub pending: VecDeque<Pending>,

@@ -26,6 +26,8 @@ pub(super) struct Schedule {
     ticked: Vec<EndpointId>,
     /// Endpoints that wait for a completion, a credit or a connection.
     stalled: usize,
+    /// Whether any has since the last tick.
+    has_stalled: bool,
     tasks: VecDeque<Task>,
     is_helper_awake: bool,
     is_ticking: bool,
@@ -76,6 +78,7 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     /// The helper thread ticks for as long as any endpoint is stalled.
     pub fn stall(&mut self, id: EndpointId, scheduled: &mut Scheduled, wait: Wait) {
         self.ask_for_tick();
+        self.schedule.has_stalled = true;
         self.schedule.stalled += usize::from(!mem::replace(&mut scheduled.is_stalled, true));
         self.counters.credit_stalls += u64::from(wait == Wait::Credit);
         if wait == Wait::Tick && !mem::replace(&mut scheduled.awaits_tick, true) {
@@ -85,6 +88,11 @@ impl<F: Fabric, C: Client> Btl<F, C> {
 
     pub fn stalled(&self) -> usize {
         self.schedule.stalled
+    }
+
+    /// Whether an endpoint has been stalled since the last tick, even if none is now.
+    pub fn has_stalled(&self) -> bool {
+        self.schedule.has_stalled
     }
 
     pub fn add_task(&mut self, task: Task) {
@@ -126,8 +134,9 @@ impl<F: Fabric, C: Client> Btl<F, C> {
 
     /// Says whether there is to be another.
     pub fn end_tick(&mut self) -> bool {
+        self.schedule.has_stalled = self.schedule.stalled > 0;
         self.schedule.is_ticking =
-            mem::take(&mut self.schedule.wants_tick) || self.schedule.stalled > 0;
+            mem::take(&mut self.schedule.wants_tick) || self.schedule.has_stalled;
         if !self.schedule.is_ticking {
             self.coalescer.judge_wake(self.messages_sent());
         }
