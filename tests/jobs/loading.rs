@@ -60,6 +60,13 @@ fn a_library_can_use_mpi_while_it_is_being_loaded() {
 }
 
 #[test]
+fn its_threads_start_in_a_program_with_large_thread_local_data() {
+    let data = library(&HOST_MPI, "large_thread_local.c");
+    let cases = Cases::under(&HOST_MPI, "ping_pong").with(|job| job.preload(&data));
+    assert!(cases.summary(On::SoftIwarp).total("messages_received") >= 2);
+}
+
+#[test]
 fn it_loads_into_a_program_that_opened_libmpi_privately() {
     for mpi in every_series() {
         let job = Job::new(mpi, "/usr/bin/python3").args(["-c", PRIVATE_LIBRARY_BARRIER]);
