@@ -3,19 +3,14 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use super::Role;
+pub use super::wire::{MAX_QUEUE_DEPTH, modex::MAX_QUEUES, piece::OB1_HEADER_BYTES};
 
-/// The most entries in `receive_queues`.
-pub const MAX_QUEUES: usize = 8;
-/// The most buffers in one receive queue: it keeps frames in flight within a 16-bit sequence.
-pub const MAX_QUEUE_DEPTH: usize = 32768;
 /// The smallest and the largest message size that a receive queue may be given.
 pub const MESSAGE_BYTES_RANGE: RangeInclusive<usize> = 32..=4 << 20;
 /// The smallest and the largest eager ring. Its size is a power of two.
 pub const RING_BYTES_RANGE: RangeInclusive<usize> = 4096..=1 << 20;
 /// Half of them are for requests of this process's own, and a connection to itself takes two.
 pub const MIN_CONNECTIONS: usize = 4;
-/// Room for any of ob1's headers.
-pub const OB1_HEADER_BYTES: usize = 112;
 pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + OB1_HEADER_BYTES;
 /// Past this, summing a record at both ends and clearing it cost more than a SEND does.
 pub const MAX_CHECKSUM_BYTES: usize = 2048 + 96;

@@ -1,6 +1,6 @@
 //! Identifiers. Each is a number and never an address, so one that outlives its object is harmless.
 
-use super::{MAX_QUEUES, MAX_RAILS};
+use super::wire::modex::{MAX_QUEUES, MAX_RAILS};
 
 const GENERATION_BITS: u32 = 15;
 const COUNT_BITS: u32 = 17;

@@ -5,8 +5,9 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes, transmute};
 
 use super::{Remote, VERSION, WireError, check_version, modex::Name};
-use crate::protocol::config::MAX_QUEUE_DEPTH;
 
+/// The most buffers in one receive queue: it keeps frames in flight within a 16-bit sequence.
+pub const MAX_QUEUE_DEPTH: usize = 32768;
 /// What rdma_cm carries on every kind of link.
 pub const PRIVATE_DATA_BYTES: usize = 56;
 

@@ -6,8 +6,9 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{VERSION, WireError, check_version};
-use crate::protocol::config::MAX_QUEUES;
 
+/// The most entries in `receive_queues`.
+pub const MAX_QUEUES: usize = 8;
 /// The most ports that one process uses. A rail is one of them, named by its index.
 pub const MAX_RAILS: usize = 4;
 

@@ -5,12 +5,11 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U16, little_endian::U32};
 
 use super::{OWN_TAG, Parts, WireError, bytes_in, kind};
-use crate::protocol::config::OB1_HEADER_BYTES;
 
 pub const MAX_MESSAGE_BYTES: usize = u16::MAX as usize;
 pub const HEAD_BYTES: usize = size_of::<Head>();
-/// A first part of up to this much shares a piece with the second.
-const MAX_JOINED_BYTES: usize = OB1_HEADER_BYTES;
+/// Room for any of ob1's headers. A first part of up to this much shares a piece with the second.
+pub const OB1_HEADER_BYTES: usize = 112;
 pub const BAD: WireError = WireError::Bad("piece of a message");
 
 /// It starts as a coalesced frame's does.
@@ -37,7 +36,7 @@ pub fn parse(payload: &[u8]) -> Result<(Head, &[u8]), WireError> {
 /// The payload of a frame with [`OWN_TAG`].
 pub struct Piece<'a> {
     /// The head, and what has joined it.
-    front: [u8; HEAD_BYTES + MAX_JOINED_BYTES],
+    front: [u8; HEAD_BYTES + OB1_HEADER_BYTES],
     front_bytes: usize,
     back: &'a [u8],
     pub is_last: bool,
@@ -60,7 +59,7 @@ pub fn cut(
     std::iter::from_fn(move || {
         let offset = total - bytes_in([first, second]) as u16;
         let mut joined: &[u8] = &[];
-        if first.len() <= MAX_JOINED_BYTES.min(room_bytes) {
+        if first.len() <= OB1_HEADER_BYTES.min(room_bytes) {
             (joined, first, second) = (first, second, &[]);
         }
         let back;
