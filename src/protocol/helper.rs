@@ -72,9 +72,9 @@ impl<F: Fabric, C: Client> Helper<F, C> {
     }
 
     pub fn serve(&mut self, now: Duration, may_have_events: bool, polls: u64) -> Option<Duration> {
-        self.cm.polls = polls;
         let now = self.clock.read(now, self.cm.timeout());
-        (self.timers.now, self.cm.timers.now) = (now, now);
+        self.timers.now = now;
+        self.cm.advance(now, polls);
         if let (Some(interval), None) = (self.keepalive_interval, self.timers.next_deadline()) {
             self.timers.after(interval, Timer::Keepalive(interval));
         }
@@ -83,16 +83,16 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         loop {
             let task = self.data.lock().btl().next_task();
             if let Some(task) = task {
-                self.perform(task);
+                self.perform(task, polls);
             } else if let Some(timer) = self.timers.pop_due() {
-                self.fire(timer);
+                self.fire(timer, polls);
             } else if steps < STEPS_PER_CALL && self.take_cm_step() {
                 (steps, self.clock.may_have_blocked) = (steps + 1, true);
             } else if self.data.lock().btl().try_sleep(steps == STEPS_PER_CALL) {
                 break;
             }
         }
-        let deadlines = [self.timers.next_deadline(), self.cm.timers.next_deadline()];
+        let deadlines = [self.timers.next_deadline(), self.cm.next_deadline()];
         self.clock.due = deadlines.into_iter().flatten().min().map(|it| it + self.clock.stopped);
         self.clock.due
     }
@@ -103,14 +103,14 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         self.has_events || self.cm.handle_timeout() || self.cm.start_next()
     }
 
-    fn perform(&mut self, task: Task) {
+    fn perform(&mut self, task: Task, polls: u64) {
         match task {
             Task::Review(endpoint) => self.cm.review(endpoint),
             Task::OfferRing(id) => self.cm.offer_ring(id),
             Task::GrowReceives(id) => self.cm.grow_receives(id),
             Task::PollServiceCqs => self.data.lock().poll_service_cqs(),
             Task::RailLost(rail, fault) => self.cm.lose_rail(rail, &fault),
-            Task::Tick => self.timers.after(TICK, Timer::Tick(TICK, self.cm.polls)),
+            Task::Tick => self.timers.after(TICK, Timer::Tick(TICK, polls)),
             Task::Grow(rail, class) => {
                 if self.cm.grow_free_list(rail, class, Need::Optional).is_err() {
                     self.data.lock().with_rail(rail, |rail| rail.free_list(class).let_grow(false));
@@ -128,15 +128,18 @@ impl<F: Fabric, C: Client> Helper<F, C> {
         }
     }
 
-    fn fire(&mut self, timer: Timer) {
+    fn fire(&mut self, timer: Timer, polls: u64) {
         let mut data = self.data.lock();
         match timer {
-            Timer::Tick(last, polls) => {
-                let is_needless = polls != self.cm.polls && !data.btl().has_stalled();
-                let may_double = is_needless && data.btl().config().posts_by_system_call;
-                let interval = if may_double { MAX_SYSTEM_CALL_TICK.min(2 * last) } else { TICK };
+            Timer::Tick(last, earlier_polls) => {
+                let was_needless = polls != earlier_polls && !data.btl().has_stalled();
                 if data.tick() {
-                    self.timers.after(interval, Timer::Tick(interval, self.cm.polls));
+                    // The tick itself can have stalled an endpoint.
+                    let is_needless = was_needless && !data.btl().has_stalled();
+                    let may_double = is_needless && data.btl().config().posts_by_system_call;
+                    let interval =
+                        if may_double { MAX_SYSTEM_CALL_TICK.min(2 * last) } else { TICK };
+                    self.timers.after(interval, Timer::Tick(interval, polls));
                 }
             }
             Timer::Keepalive(interval) if self.keepalive_interval == Some(interval) => {

@@ -224,6 +224,36 @@ fn a_program_that_keeps_stalling_keeps_the_helpers_short_interval() {
     world.finish();
 }
 
+#[test]
+fn a_frame_that_stalls_in_a_tick_is_tried_again_after_the_short_interval() {
+    let stalls = |world: &World| world.counters(0).credit_stalls;
+    // Stops at the first stall, or with the frame of the last burst still held.
+    let send_bursts = |most: usize| {
+        let setup = Setup::new(Kind::Iwarp, 2).config(|it| it.posts_by_system_call = true);
+        let mut world = warm(setup.eager_rdma(EagerRdma::Off));
+        world.act(1, Step::Compute(Duration::from_secs(2)));
+        let (before, mut bursts) = (stalls(&world), 0);
+        // A burst takes two credits. This leaves the last one to a burst's first message.
+        world.act(0, Step::send(1, SMALL_BYTES));
+        while bursts < most && stalls(&world) == before {
+            world.act(0, Step::Progress);
+            world.run_for(Duration::from_micros(1500));
+            (0..12).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+            bursts += 1;
+        }
+        (world, bursts)
+    };
+    let (mut world, _) = send_bursts(send_bursts(1000).1 - 1);
+    world.act(0, Step::Compute(Duration::from_secs(1)));
+    let before = stalls(&world);
+    assert!(world.run_within(Duration::from_millis(9), |world| stalls(world) > before));
+    let serves = |world: &World| world.ranks[0].host.work.get().serves;
+    let before = serves(&world);
+    world.run_for(Duration::from_millis(3));
+    assert_eq!(serves(&world) - before, 1);
+    world.finish();
+}
+
 /// How many of these bursts of 12 had a message that waited for the computing after it.
 fn stranded_bursts(world: &mut World, bursts: usize, between: &[Step]) -> usize {
     let is_stranded = |_: &usize| {

@@ -32,7 +32,7 @@ const DESTROY_PAUSE: Duration = Duration::from_secs(1);
 type Wish = (EndpointId, Role);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
+enum Timer {
     Resend(QpId),
     Destroy(QpId),
     Retry(Wish),
@@ -58,10 +58,10 @@ pub struct ConnectionManager<F: Fabric, C: Client> {
     room: Room,
     service: Service,
     /// Grows with every poll of the application's.
-    pub polls: u64,
+    polls: u64,
     /// What per-peer queues have grown by.
     grown_bytes: usize,
-    pub timers: Timers<Timer>,
+    timers: Timers<Timer>,
 }
 
 impl<F: Fabric, C: Client> ConnectionManager<F, C> {
@@ -88,6 +88,14 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
             timers,
         };
         cm.set_up_first_rail().map(|()| cm)
+    }
+
+    pub fn advance(&mut self, now: Duration, polls: u64) {
+        (self.timers.now, self.polls) = (now, polls);
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.timers.next_deadline()
     }
 
     /// How long a connection may take.
