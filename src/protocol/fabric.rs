@@ -160,7 +160,8 @@ pub trait QueuePair<F: Fabric>: ReceiveQueue<F::Buffer> + Clone {
     /// The number that the peer addresses, and that completions carry.
     fn number(&self) -> u32;
 
-    /// After an error the request may or may not have been posted.
+    /// After an error the request may or may not have been posted. The device uses a buffer past this
+    /// borrow, so the caller keeps it, unchanged, until the completion or the queue pair's end.
     fn post(&self, request: WorkRequest<'_, F>) -> DeviceResult;
 
     /// Posts a request by the next [`post_chain`](Self::post_chain) at the latest, and in order. That must

@@ -166,7 +166,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// A process that has started again counts from 0.
     fn set_incarnation(&mut self, incarnation: u32) {
         if self.incarnation.replace(incarnation) != Some(incarnation) {
-            (self.predecessors, self.rma.served) = Default::default();
+            self.predecessors = Default::default();
+            self.rma.forget_served();
             self.stream.forget_interruptions();
         }
     }

@@ -26,7 +26,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let (sent, first) = (qp.messages_sent(), qp.params().own_count);
         let in_slots = self.target.as_ref().filter(|it| it.id == id).map_or(0, |it| it.uses);
         Some(match id.is_rma() {
-            true => 1 + self.rma.started + in_slots,
+            true => 1 + self.rma.started() + in_slots,
             false => sent + u64::from(self.count_of(btl, id).wrapping_sub(first)),
         })
     }

@@ -88,15 +88,24 @@ pub struct Rma<F: Fabric, C: Client> {
     stripes: [Stripes<F>; MAX_RAILS],
     /// The keys of stripes that have failed, and whose memory the device may still be using.
     abandoned: Vec<u32>,
-    pub started: u64,
+    started: u64,
     software_atomics: u16,
     /// The peer's last software atomics, each with its number and its reply.
-    pub served: VecDeque<(u16, Option<u64>)>,
+    served: VecDeque<(u16, Option<u64>)>,
 }
 
 impl<F: Fabric, C: Client> Rma<F, C> {
     pub fn unfinished(&self) -> usize {
         self.unfinished.len()
+    }
+
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    /// A peer that has started again numbers its atomics from 0.
+    pub fn forget_served(&mut self) {
+        self.served.clear();
     }
 
     fn of(&self, role: Role) -> Option<&Stripes<F>> {

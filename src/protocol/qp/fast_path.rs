@@ -8,7 +8,7 @@ mod grant;
 mod held;
 
 pub(super) use self::grant::Served;
-pub use self::held::HeldInBuffer;
+pub use self::held::{Held, HeldInBuffer};
 use super::*;
 
 /// The longest inline message that a budget covers. A byte's range spares every check of an index.
@@ -42,9 +42,9 @@ pub struct FastPath<F: Fabric> {
     burst: u64,
     burst_epoch: u64,
     /// The frame that a burst's messages join. There is no budget meanwhile.
-    pub(in crate::protocol) held: Option<Coalesced>,
+    held: Option<Coalesced>,
     /// In place of that.
-    pub(in crate::protocol) held_in_buffer: Option<HeldInBuffer<F::Buffer>>,
+    held_in_buffer: Option<HeldInBuffer<F::Buffer>>,
     /// One for each send of a budget with send buffers, how many are used, and the lengths that they cover.
     buffers: Vec<Sent<F::Buffer>>,
     used_buffers: usize,
@@ -82,6 +82,12 @@ impl<F: Fabric> FastPath<F> {
     pub fn count(&mut self, epoch: u64) -> u64 {
         (self.burst, self.burst_epoch) = (self.next_in_burst(epoch), epoch);
         if self.held.is_some() || self.held_in_buffer.is_some() { u64::MAX } else { self.burst }
+    }
+
+    /// The held frame, unless it is in a send buffer.
+    #[inline(always)]
+    pub fn held(&mut self) -> Option<&mut Coalesced> {
+        self.held.as_mut()
     }
 
     /// Adds a message to the held frame, and says whether there is one that it could join.

@@ -10,7 +10,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_short = parts[0].len() | parts[1].len() <= MAX_BUDGET_BYTES;
         if is_short && let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
-            if let Some(frame) = &mut fast_path.held {
+            if let Some(frame) = fast_path.held() {
                 if frame.push(tag, parts) {
                     return true;
                 }

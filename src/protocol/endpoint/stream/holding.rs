@@ -7,9 +7,7 @@ const MIN_BUFFERED_BYTES: usize = 512;
 
 impl<F: Fabric, C: Client> Stream<F, C> {
     pub(super) fn drop_held(&mut self, btl: &mut Btl<F, C>) {
-        let mut fast_path = self.fast_path.lock();
-        fast_path.held = None;
-        if let Some(held) = fast_path.held_in_buffer.take() {
+        if let Some(Held::InBuffer(held)) = self.fast_path.lock().take_held() {
             let rail = btl.rail(held.id);
             held.into_ordinary(rail);
         }
@@ -41,13 +39,10 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         let held =
             match (is_long && btl.config().queues.len() == 1).then(|| self.qps.open(Role::FIRST)) {
                 Some(Ok(first)) => first.hold_in_buffer(btl.rail(first.id()), frame, max_bytes),
-                _ => Err(frame),
+                _ => Held::Ordinary(frame),
             };
         let mut fast_path = self.stream.fast_path.lock();
-        match held {
-            Ok(held) => fast_path.held_in_buffer = Some(held),
-            Err(frame) => fast_path.held = Some(frame),
-        }
+        fast_path.start_hold(held);
         assert!(fast_path.hold(tag, parts), "the frame has room");
         true
     }
@@ -68,13 +63,11 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     #[inline(never)]
     pub(super) fn release_held(&mut self, btl: &mut Btl<F, C>) {
         let Some(hold) = self.stream.hold.take() else { return };
-        let mut fast_path = self.stream.fast_path.lock();
-        let (ordinary, in_buffer) = (fast_path.held.take(), fast_path.held_in_buffer.take());
-        drop(fast_path);
+        let held = self.stream.fast_path.lock().take_held().expect("a hold has its frame");
         let end_ns = btl.host().now_ns();
-        let sent = match in_buffer {
-            Some(held) => self.post_from_buffer(btl, held),
-            None => Err(ordinary.expect("a hold has its frame")),
+        let sent = match held {
+            Held::InBuffer(held) => self.post_from_buffer(btl, held),
+            Held::Ordinary(frame) => Err(frame),
         };
         let (messages, posted) = match sent {
             Ok(messages) => (messages, Ok(())),

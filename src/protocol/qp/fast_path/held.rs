@@ -5,6 +5,11 @@
 
 use super::*;
 
+pub enum Held<B> {
+    Ordinary(Coalesced),
+    InBuffer(HeldInBuffer<B>),
+}
+
 pub struct HeldInBuffer<B> {
     frame: Coalesced,
     buffer: SendBuffer<B>,
@@ -33,14 +38,14 @@ impl<F: Fabric> Qp<F> {
         rail: &mut Rail<F>,
         frame: Coalesced,
         max_bytes: usize,
-    ) -> Result<HeldInBuffer<F::Buffer>, Coalesced> {
+    ) -> Held<F::Buffer> {
         let class = rail.class_for(max_bytes);
         // Only one that serves the fast path takes the buffer back when it stops.
         if self.served.is_none() || self.spare_buffers(rail, class, usize::MAX) == 0 {
-            return Err(frame);
+            return Held::Ordinary(frame);
         }
         let buffer = rail.take_buffer(class).expect("it is free");
-        Ok(HeldInBuffer { frame, buffer, id: self.id })
+        Held::InBuffer(HeldInBuffer { frame, buffer, id: self.id })
     }
 
     /// Returns the frame: for its counts if it was posted, and otherwise in ordinary memory.
@@ -66,6 +71,20 @@ impl<F: Fabric> Qp<F> {
 }
 
 impl<F: Fabric> FastPath<F> {
+    #[inline(always)]
+    pub fn start_hold(&mut self, held: Held<F::Buffer>) {
+        match held {
+            Held::Ordinary(frame) => self.held = Some(frame),
+            Held::InBuffer(held) => self.held_in_buffer = Some(held),
+        }
+    }
+
+    #[inline(always)]
+    pub fn take_held(&mut self) -> Option<Held<F::Buffer>> {
+        let ordinary = self.held.take().map(Held::Ordinary);
+        ordinary.or_else(|| self.held_in_buffer.take().map(Held::InBuffer))
+    }
+
     pub(super) fn give_back_held_buffer(&mut self, rail: &mut Rail<F>) {
         if let Some(held) = self.held_in_buffer.take() {
             self.held = Some(held.into_ordinary(rail));
