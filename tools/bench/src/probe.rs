@@ -1,7 +1,8 @@
 //! Watches how long a cache line takes to cross between the ranks' CPUs.
 //!
-//! The software adapter's wire is shared memory, so that time is in all of its figures. In a virtual
-//! machine it can change severalfold within seconds, as the hypervisor moves CPUs about.
+//! The software adapter's wire is shared memory, and so is Soft-RoCE's within a guest. So that time is in
+//! all of their figures. In a virtual machine it can change severalfold within seconds, as the hypervisor
+//! moves CPUs about.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -111,6 +112,17 @@ fn pin_to(cpu: usize) {
     pinned.unwrap_or_else(|error| panic!("cannot run on CPU {cpu}: {error}"));
 }
 
+/// The processes that `start` starts stay on these CPUs.
+pub fn confine<T>(cpus: [usize; 2], start: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (thread, mut set) = (Pid::from_raw(0), CpuSet::new());
+    let before = sched_getaffinity(thread)?;
+    cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
+    sched_setaffinity(thread, &set)?;
+    let started = start();
+    sched_setaffinity(thread, &before)?;
+    started
+}
+
 /// Two CPUs that this process may use, on different cores if it has such.
 pub fn choose_cpus() -> Result<[usize; 2]> {
     let set = sched_getaffinity(Pid::from_raw(0))?;
@@ -119,13 +131,24 @@ pub fn choose_cpus() -> Result<[usize; 2]> {
         fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
     };
     let apart = allowed.iter().find(|&&cpu| core(cpu) != core(allowed[0]));
-    let second = apart.or(allowed.get(1)).context("timing on the adapter takes two CPUs")?;
+    let second = apart.or(allowed.get(1)).context("timing two ranks takes two CPUs")?;
     Ok([allowed[0], *second])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_what_is_started_inside_is_confined() {
+        let cpus_of_a_child = || {
+            let nproc = std::process::Command::new("nproc").env_clear().output()?;
+            Ok(String::from_utf8(nproc.stdout)?)
+        };
+        let ([cpu, _], before) = (choose_cpus().unwrap(), cpus_of_a_child().unwrap());
+        assert_eq!(confine([cpu, cpu], cpus_of_a_child).unwrap(), "1\n");
+        assert_eq!(cpus_of_a_child().unwrap(), before);
+    }
 
     #[test]
     fn the_commonest_state_is_the_reference() {

@@ -41,7 +41,7 @@ pub struct Site<'a> {
     pub lineup: &'a Lineup,
     pub mpi: &'a OpenMpi,
     pub bed: Bed,
-    /// The CPUs of ranks 0 and 1, where this program chooses them.
+    /// The CPUs of ranks 0 and 1, or of their guest, where this program chooses them.
     pub cpus: Option<[usize; 2]>,
     /// Whether the hosts' devices are the kernel's software ones.
     has_software_devices: bool,
@@ -57,7 +57,10 @@ impl<'a> Site<'a> {
         let adapter = Adapter { promises_order: false, ..Adapter::default() };
         let (bed, cpus) = match place {
             Place::Adapter => (Bed::adapter(adapter)?, Some(probe::choose_cpus()?)),
-            Place::SoftRoce => (Bed::guests(&Guests::one())?, None),
+            Place::SoftRoce => {
+                let cpus = probe::choose_cpus()?;
+                (probe::confine(cpus, || Bed::guests(&Guests::one()))?, Some(cpus))
+            }
             Place::Hosts(_) => (Bed::native()?, None),
         };
         let mut site = Self { stack, place, lineup, mpi, bed, cpus, has_software_devices: false };
@@ -140,7 +143,7 @@ impl<'a> Site<'a> {
         }
 
         let scripts = bed::workspace().join("tools/bench/scripts");
-        mpirun = match self.cpus {
+        mpirun = match self.cpus.filter(|_| *self.place == Place::Adapter) {
             Some(cpus) => mpirun
                 .env("SOFTWARE_ADAPTER_STATS", "1")
                 .args(["--bind-to", "none"])
