@@ -1,8 +1,8 @@
 //! How often an idle rank lets Open MPI yield its CPU, on a device that the kernel runs.
 //!
 //! There each packet wakes a kernel thread. If ranks yield after every poll, that thread gets a CPU
-//! at once, handles one packet and sleeps. Yielding less often during a long message lets it handle
-//! several. A short message would only wait longer.
+//! at once, handles one packet and sleeps. Yielding less often lets it handle several: those of a long
+//! message, or of two messages that cross. The shortest messages would only wait longer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,12 +11,16 @@ use super::purpose::Purpose;
 use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
+const MIN_DELAYED_BYTES: usize = 128;
+/// A shorter message delays only the next yield, by a poll for each four bytes, up to the limit.
 const LONG_MESSAGE_BYTES: usize = 8 << 10;
-/// Delays grow with a message's length, as its round trip does.
-const BYTES_PER_DELAY: usize = 1 << 10;
+const MAX_SHORT_POLLS: usize = 100;
+/// A long one delays a yield for each of these, since its round trip grows with its length.
+const BYTES_PER_YIELD: usize = 1 << 10;
 /// A send is registered before it is matched, which can be for any time.
-const MAX_SEND_DELAYS: usize = 1024;
+const MAX_SEND_POLLS: usize = 1024 * POLLS_PER_YIELD;
 
+/// In polls.
 #[derive(Default)]
 struct Delays {
     left: AtomicUsize,
@@ -48,22 +52,25 @@ impl Yielding {
     }
 
     #[inline(always)]
-    fn delays_for(&self, bytes: usize) -> Option<usize> {
-        (bytes >= LONG_MESSAGE_BYTES && self.is_software_device).then_some(bytes / BYTES_PER_DELAY)
+    fn polls_for(&self, bytes: usize) -> Option<usize> {
+        (bytes >= MIN_DELAYED_BYTES && self.is_software_device).then(|| match bytes {
+            ..LONG_MESSAGE_BYTES => MAX_SHORT_POLLS.min(bytes / 4),
+            _ => bytes / BYTES_PER_YIELD * POLLS_PER_YIELD,
+        })
     }
 
     /// Nothing tells when such a message has arrived, so delays do not add up over a run of them.
     #[inline(always)]
     pub fn note_eager_send(&self, bytes: usize) {
-        if let Some(delays) = self.delays_for(bytes) {
-            self.delays.left.fetch_max(delays, Relaxed);
+        if let Some(polls) = self.polls_for(bytes) {
+            self.delays.left.fetch_max(polls, Relaxed);
         }
     }
 
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
         let given = match purpose {
-            Purpose::Receive => self.delays_for(bytes)?,
-            Purpose::Send => self.delays_for(bytes)?.min(MAX_SEND_DELAYS),
+            Purpose::Receive => self.polls_for(bytes)?,
+            Purpose::Send => self.polls_for(bytes)?.min(MAX_SEND_POLLS),
             _ => return None,
         };
         self.delays.given.fetch_add(given, Relaxed);
@@ -78,8 +85,9 @@ impl Yielding {
 
     /// Spends a delay on calling `poll` until it has events, and returns their number.
     pub fn delay(&self, yields_when_idle: bool, mut poll: impl FnMut() -> usize) -> usize {
-        let spent = self.delays.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-        let polls = if spent.is_ok() && yields_when_idle { POLLS_PER_YIELD } else { 0 };
+        let spend = |left: usize| Some(left.saturating_sub(POLLS_PER_YIELD));
+        let (Ok(left) | Err(left)) = self.delays.left.fetch_update(Relaxed, Relaxed, spend);
+        let polls = if yields_when_idle { left.min(POLLS_PER_YIELD) } else { 0 };
         (0..polls).map(|_| poll()).find(|&events| events > 0).unwrap_or(0)
     }
 }
@@ -106,12 +114,12 @@ mod tests {
     }
 
     #[test]
-    fn only_a_long_message_on_a_software_device_delays_yields_and_a_send_only_so_often() {
+    fn only_a_message_on_a_software_device_delays_yields_and_a_send_only_so_often() {
         for (posts_by_system_call, purpose, bytes, delays) in [
             (true, Purpose::Receive, 2 << 20, 2048),
             (true, Purpose::Send, 64 << 10, 64),
             (true, Purpose::Send, 1 << 30, 1024),
-            (true, Purpose::Receive, 4 << 10, 0),
+            (true, Purpose::Receive, 64, 0),
             (true, Purpose::Window, 1 << 30, 0),
             (false, Purpose::Receive, 1 << 30, 0),
         ] {
@@ -143,11 +151,25 @@ mod tests {
     }
 
     #[test]
+    fn a_short_message_delays_only_the_next_yield() {
+        for (posts_by_system_call, bytes, polls) in
+            [(true, 127, 0), (true, 128, 32), (true, 512, 100), (true, 8191, 100), (false, 512, 0)]
+        {
+            let yielding = on_device(posts_by_system_call);
+            yielding.note_eager_send(bytes);
+            let mut polled = 0;
+            yielding.delay(true, || {
+                polled += 1;
+                0
+            });
+            assert_eq!((polled, yielding.has_delays()), (polls, false), "{bytes}");
+        }
+    }
+
+    #[test]
     fn a_run_of_eager_sends_delays_as_much_as_its_longest() {
         let yielding = on_device(true);
-        yielding.note_eager_send(4 << 10);
-        assert!(!yielding.has_delays());
-        for bytes in [8 << 10, 16 << 10, 8 << 10] {
+        for bytes in [8 << 10, 16 << 10, 512] {
             yielding.note_eager_send(bytes);
         }
         assert_eq!(idle_polls(&yielding, true), 16 * 400);
