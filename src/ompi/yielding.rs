@@ -12,7 +12,7 @@ use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
 const MIN_DELAYED_BYTES: usize = 128;
-/// A shorter message delays only the next yield, by a poll for each four bytes, up to the limit.
+/// A shorter eager send delays only the next yield, by a poll for each four bytes, up to the limit.
 const LONG_MESSAGE_BYTES: usize = 8 << 10;
 const MAX_SHORT_POLLS: usize = 100;
 /// A long one delays a yield for each of these, since its round trip grows with its length.
@@ -69,6 +69,7 @@ impl Yielding {
 
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
         let given = match purpose {
+            _ if bytes < LONG_MESSAGE_BYTES => return None,
             Purpose::Receive => self.polls_for(bytes)?,
             Purpose::Send => self.polls_for(bytes)?.min(MAX_SEND_POLLS),
             _ => return None,
@@ -114,12 +115,12 @@ mod tests {
     }
 
     #[test]
-    fn only_a_message_on_a_software_device_delays_yields_and_a_send_only_so_often() {
+    fn only_a_long_rendezvous_on_a_software_device_delays_yields_and_a_send_only_so_often() {
         for (posts_by_system_call, purpose, bytes, delays) in [
             (true, Purpose::Receive, 2 << 20, 2048),
             (true, Purpose::Send, 64 << 10, 64),
             (true, Purpose::Send, 1 << 30, 1024),
-            (true, Purpose::Receive, 64, 0),
+            (true, Purpose::Receive, 4 << 10, 0),
             (true, Purpose::Window, 1 << 30, 0),
             (false, Purpose::Receive, 1 << 30, 0),
         ] {
