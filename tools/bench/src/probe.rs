@@ -76,7 +76,7 @@ fn crossing_ns([first, second]: [usize; 2]) -> f64 {
     // Odd values are pings and even ones replies. Nothing else is published through it.
     let Line(turn) = &Line(AtomicU64::new(0));
     let reply = || {
-        pin_to(second);
+        pin_to(&[second]);
         loop {
             match turn.load(Relaxed) {
                 STOP => return,
@@ -86,7 +86,7 @@ fn crossing_ns([first, second]: [usize; 2]) -> f64 {
         }
     };
     let ping = || {
-        pin_to(first);
+        pin_to(&[first]);
         let (began, mut samples, mut ping) = (Instant::now(), Vec::new(), 1);
         while began.elapsed() < PROBE_TIME || samples.len() < 9 {
             let start = Instant::now();
@@ -106,20 +106,19 @@ fn crossing_ns([first, second]: [usize; 2]) -> f64 {
     })
 }
 
-fn pin_to(cpu: usize) {
+fn pin_to(cpus: &[usize]) {
     let mut set = CpuSet::new();
-    let pinned = set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
-    pinned.unwrap_or_else(|error| panic!("cannot run on CPU {cpu}: {error}"));
+    let filled = cpus.iter().try_for_each(|&cpu| set.set(cpu));
+    let pinned = filled.and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
+    pinned.unwrap_or_else(|error| panic!("cannot run on CPUs {cpus:?}: {error}"));
 }
 
 /// The processes that `start` starts stay on these CPUs.
 pub fn confine<T>(cpus: [usize; 2], start: impl FnOnce() -> Result<T>) -> Result<T> {
-    let (thread, mut set) = (Pid::from_raw(0), CpuSet::new());
-    let before = sched_getaffinity(thread)?;
-    cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
-    sched_setaffinity(thread, &set)?;
+    let before = sched_getaffinity(Pid::from_raw(0))?;
+    pin_to(&cpus);
     let started = start();
-    sched_setaffinity(thread, &before)?;
+    sched_setaffinity(Pid::from_raw(0), &before)?;
     started
 }
 
