@@ -1,11 +1,11 @@
 //! The entry points for messages. None refuses work that ob1 might never offer again.
 
 use std::ffi::{c_int, c_void};
-use std::{hint::cold_path, ptr, slice};
+use std::{hint::cold_path, mem::MaybeUninit, ptr, slice};
 
 use super::sys::{self, Module, RawDescriptor};
 use super::{cache::Registrations, descriptor::Descriptor, guard, modex, state::State, truncation};
-use crate::protocol::{Message, wire::OWN_TAG};
+use crate::protocol::{Message, wire::OWN_TAG, wire::coalesced};
 
 /// What `send` returns when the caller's data is no longer needed and no callback will follow.
 const FINISHED: c_int = 1;
@@ -95,7 +95,6 @@ pub unsafe extern "C" fn send(
     })
 }
 
-/// Data that must be packed is left to `alloc` and `send`, since a refusal could not unpack it.
 pub unsafe extern "C" fn sendi(
     _: *mut Module,
     endpoint: *mut sys::RawEndpoint,
@@ -119,12 +118,14 @@ pub unsafe extern "C" fn sendi(
             _ => sys::contiguous_data(convertor),
         };
         let to = sys::endpoint(endpoint);
+        let header = slice::from_raw_parts(header.cast(), header_bytes);
         if let Some(data) = data.filter(|_| tag != OWN_TAG) {
-            let header = slice::from_raw_parts(header.cast(), header_bytes);
             let parts = [header, slice::from_raw_parts(data, payload_bytes)];
             if state.transport.sendi(to, tag, parts) {
                 return sys::OPAL_SUCCESS;
             }
+        } else if tag != OWN_TAG && pack_and_sendi(tag, to, convertor, header, payload_bytes) {
+            return sys::OPAL_SUCCESS;
         }
         cold_path();
         if !fallback.is_null() {
@@ -132,4 +133,30 @@ pub unsafe extern "C" fn sendi(
         }
         sys::OPAL_ERR_OUT_OF_RESOURCE
     })
+}
+
+/// Spares a short message a request and a descriptor, whose free lists all threads share. After a
+/// refusal ob1 drops the convertor, or rewinds it if it has a fallback, which every eager message gets.
+/// Data on an accelerator is too slow to pack twice.
+///
+/// # Safety
+///
+/// The arguments are those of [`sendi`].
+#[cold]
+#[inline(never)]
+unsafe fn pack_and_sendi(
+    tag: u8,
+    to: &sys::Endpoint,
+    convertor: *mut sys::opal_convertor_t,
+    header: &[u8],
+    bytes: usize,
+) -> bool {
+    let mut room = [MaybeUninit::<u8>::uninit(); coalesced::MAX_MESSAGE_BYTES];
+    let Some(data) = room.get_mut(..bytes) else { return false };
+    // SAFETY: by the caller's promise. The data is read only if all of it has been written.
+    unsafe {
+        (*convertor).flags & sys::GLUE_CONVERTOR_ACCELERATOR == 0
+            && sys::glue_pack(convertor, data.as_mut_ptr().cast(), bytes) == bytes
+            && State::get().transport.sendi(to, tag, [header, data.assume_init_ref()])
+    }
 }

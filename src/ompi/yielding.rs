@@ -11,14 +11,18 @@ use super::purpose::Purpose;
 use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
-const MIN_DELAYED_BYTES: usize = 128;
-/// A shorter eager send delays only the next yield, by a poll for each four bytes, up to the limit.
+/// An eager send between these two lengths delays only the next yield.
+const SHORT_MESSAGE_BYTES: usize = 512;
 const LONG_MESSAGE_BYTES: usize = 8 << 10;
-const MAX_SHORT_POLLS: usize = 100;
+const SHORT_POLLS: usize = 100;
 /// A long one delays a yield for each of these, since its round trip grows with its length.
 const BYTES_PER_YIELD: usize = 1 << 10;
 /// A send is registered before it is matched, which can be for any time.
 const MAX_SEND_POLLS: usize = 1024 * POLLS_PER_YIELD;
+
+fn long_polls(bytes: usize) -> Option<usize> {
+    (bytes >= LONG_MESSAGE_BYTES).then_some(bytes / BYTES_PER_YIELD * POLLS_PER_YIELD)
+}
 
 /// In polls.
 #[derive(Default)]
@@ -51,27 +55,19 @@ impl Yielding {
         Self { is_software_device: speed.posts_by_system_call, delays: Arc::default() }
     }
 
-    #[inline(always)]
-    fn polls_for(&self, bytes: usize) -> Option<usize> {
-        (bytes >= MIN_DELAYED_BYTES && self.is_software_device).then(|| match bytes {
-            ..LONG_MESSAGE_BYTES => MAX_SHORT_POLLS.min(bytes / 4),
-            _ => bytes / BYTES_PER_YIELD * POLLS_PER_YIELD,
-        })
-    }
-
     /// Nothing tells when such a message has arrived, so delays do not add up over a run of them.
     #[inline(always)]
     pub fn note_eager_send(&self, bytes: usize) {
-        if let Some(polls) = self.polls_for(bytes) {
-            self.delays.left.fetch_max(polls, Relaxed);
+        if bytes >= SHORT_MESSAGE_BYTES && self.is_software_device {
+            self.delays.left.fetch_max(long_polls(bytes).unwrap_or(SHORT_POLLS), Relaxed);
         }
     }
 
     pub fn note_registration(&self, purpose: Purpose, bytes: usize) -> Option<LongMessage> {
+        let polls = long_polls(bytes).filter(|_| self.is_software_device)?;
         let given = match purpose {
-            _ if bytes < LONG_MESSAGE_BYTES => return None,
-            Purpose::Receive => self.polls_for(bytes)?,
-            Purpose::Send => self.polls_for(bytes)?.min(MAX_SEND_POLLS),
+            Purpose::Receive => polls,
+            Purpose::Send => polls.min(MAX_SEND_POLLS),
             _ => return None,
         };
         self.delays.given.fetch_add(given, Relaxed);
@@ -154,7 +150,7 @@ mod tests {
     #[test]
     fn a_short_message_delays_only_the_next_yield() {
         for (posts_by_system_call, bytes, polls) in
-            [(true, 127, 0), (true, 128, 32), (true, 512, 100), (true, 8191, 100), (false, 512, 0)]
+            [(true, 511, 0), (true, 512, 100), (true, 8191, 100), (false, 512, 0)]
         {
             let yielding = on_device(posts_by_system_call);
             yielding.note_eager_send(bytes);

@@ -161,7 +161,8 @@ pub trait QueuePair<F: Fabric>: ReceiveQueue<F::Buffer> + Clone {
     fn number(&self) -> u32;
 
     /// After an error the request may or may not have been posted. The device uses a buffer past this
-    /// borrow, so the caller keeps it, unchanged, until the completion or the queue pair's end.
+    /// borrow, so the caller keeps it, unchanged, until the completion or the queue pair's end. A lapse
+    /// could garble a frame but break no rule of Rust's, since no reference to the bytes exists.
     fn post(&self, request: WorkRequest<'_, F>) -> DeviceResult;
 
     /// Posts a request by the next [`post_chain`](Self::post_chain) at the latest, and in order. That must

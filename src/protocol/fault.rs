@@ -50,7 +50,7 @@ pub type Result<T, E = Fault> = std::result::Result<T, E>;
 pub type DeviceResult<T = ()> = Result<T, DeviceError>;
 
 /// Why a peer cannot be used.
-#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, Error, PartialEq, Eq)]
 pub enum Fault {
     #[error(transparent)]
     Device(#[from] DeviceError),
@@ -77,6 +77,7 @@ pub enum Fault {
     AtomicInDoubt,
     #[error("the peer has finalized")]
     Departed,
+    #[default]
     #[error("the connection request was not answered")]
     Unanswered,
     #[error("the peer has stopped answering probes")]

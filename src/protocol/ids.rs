@@ -24,6 +24,12 @@ pub enum Role {
     Failback,
 }
 
+impl Default for Role {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
 impl Role {
     /// The one that has the eager RDMA rings, and serves the fast path.
     pub const FIRST: Self = Self::Messages { queue: 0 };

@@ -18,7 +18,7 @@ fn budgets(case: Case) -> [u64; 2] {
         Case::Idle => [113, 113],
         Case::Put => [250, 250],
         Case::Get => [263, 263],
-        Case::Long => [1100, 1045],
+        Case::Long => [1130, 1065],
     }
 }
 

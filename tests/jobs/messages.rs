@@ -76,6 +76,13 @@ fn a_flood_of_unpacked_sends_waits_for_a_sleeping_rank(on: On) {
     assert_used(&cases.set("use_message_coalescing=0").summary(on), "queued_messages");
 }
 
+on_beds!(sends_with_gaps_arrive_whether_taken_at_once_or_refused: adapter; full soft_roce);
+fn sends_with_gaps_arrive_whether_taken_at_once_or_refused(on: On) {
+    let summary = Cases::new("ping_pong count=5000 flood_a_sleeper_with_gaps").summary(on);
+    let queued = summary.rank(1).counter("queued_messages");
+    assert!((1..5000).contains(&queued), "{queued}");
+}
+
 on_beds!(a_message_is_split_at_the_hardware_limit: adapter; full soft_roce);
 fn a_message_is_split_at_the_hardware_limit(on: On) {
     let cases = Cases::new(&format!("largest={} one_large_message", MIB + 1));

@@ -94,6 +94,38 @@ CASE(flood_a_sleeper) {
     }
 }
 
+/* The sends have gaps in memory, and so are packed: at once at first, and later again after a refusal. */
+CASE(flood_a_sleeper_with_gaps) {
+    enum { MAX_WORDS = 300 };
+    if (job.rank == 0) await_outside_mpi("flooded with gaps", 1);
+    if (job.rank > 1) return;
+    uint64_t(*words)[2 * MAX_WORDS] = filled_buffer(job.count * sizeof *words, 1), got[MAX_WORDS];
+    MPI_Request *requests = calloc(job.count, sizeof *requests);
+    for (int i = 0; i < job.count; i++) {
+        int count = 2 + i * 13 % (MAX_WORDS - 1);
+        if (job.rank == 1) {
+            MPI_Datatype evens;
+            /* Open MPI rewinds these two layouts in different ways. */
+            if (i % 2) MPI_Type_vector(count, 1, 2, MPI_UINT64_T, &evens);
+            else MPI_Type_create_resized(MPI_UINT64_T, 0, 2 * sizeof(uint64_t), &evens);
+            MPI_Type_commit(&evens);
+            MPI_Isend(words[i], i % 2 ? 1 : count, evens, 0, 0, WORLD, &requests[i]);
+            MPI_Type_free(&evens);
+        } else {
+            MPI_Recv(got, count, MPI_UINT64_T, 1, 0, WORLD, MPI_STATUS_IGNORE);
+            for (int word = 0; word < count; word++) CHECK_EQUAL(got[word], words[i][2 * word]);
+        }
+    }
+    if (job.rank == 1) {
+        /* ob1 has one handle for all the short sends that the BTL has taken at once. */
+        CHECK(requests[0] == requests[1]);
+        signal_outside_mpi("flooded with gaps");
+        MPI_Waitall(job.count, requests, MPI_STATUSES_IGNORE);
+    }
+    free(requests);
+    free(words);
+}
+
 /* Rank 1 sleeps on a backlog from rank 0, which must still be able to talk to rank 2. */
 CASE(sleeper_blocks_nobody) {
     CHECK(job.size >= 3);

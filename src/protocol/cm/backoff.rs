@@ -23,6 +23,7 @@ pub(super) const FIRST_ATTEMPT_TIME: Duration = Duration::from_millis(1500);
 const MAX_RDMACM_WAIT: Duration = Duration::from_secs(20 * 60);
 
 /// The attempts at one connection.
+#[derive(Default)]
 struct Backoff {
     want: Want,
     /// A recovery's starts at once, and any other's with its first attempt.
@@ -44,34 +45,6 @@ struct Backoff {
 }
 
 impl Backoff {
-    fn new(want: Want) -> Self {
-        let (
-            deadline,
-            is_extended,
-            is_in_line,
-            failures,
-            rejections,
-            silence,
-            route,
-            tried,
-            hopeless,
-        ) = Default::default();
-        let last_fault = Fault::Unanswered;
-        Self {
-            want,
-            deadline,
-            is_extended,
-            is_in_line,
-            failures,
-            rejections,
-            last_fault,
-            silence,
-            route,
-            tried,
-            hopeless,
-        }
-    }
-
     /// Whether the last attempt has shown the peer to be there.
     fn was_rejected(&self) -> bool {
         self.rejections > 0 || self.last_fault == Fault::PeerEvicting
@@ -160,7 +133,7 @@ impl<F: Fabric, C: Client> ConnectionManager<F, C> {
         for &want in wanted {
             let wish = (id, want.role);
             let Entry::Vacant(entry) = self.backoffs.all.entry(wish) else { continue };
-            entry.insert(Backoff::new(want));
+            entry.insert(Backoff { want, ..Backoff::default() });
             self.backoffs.join_line(wish);
             if want.is_recovery {
                 self.set_deadline(wish);
@@ -380,9 +353,7 @@ mod tests {
     #[test]
     fn only_an_answer_ends_a_peers_silence() {
         for (fault, seconds) in [(Fault::Unanswered, 40), (Fault::PeerFull, 0)] {
-            let mut backoff =
-                Backoff::new(Want { role: Role::FIRST, predecessors: 0, is_recovery: false });
-            backoff.silence = Duration::from_secs(40);
+            let mut backoff = Backoff { silence: Duration::from_secs(40), ..Backoff::default() };
             assert!(backoff.fail(fault, 2, false).is_some());
             assert_eq!(backoff.silence.as_secs(), seconds);
         }

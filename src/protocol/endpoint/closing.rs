@@ -111,7 +111,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome, keep: fn(&Qp<F>) -> bool) {
         self.qps.live_ids(|qp| !keep(qp)).into_iter().for_each(|id| self.close_qp(btl, id));
-        self.qps.take_back_budgets(btl.rails());
+        self.qps.live().for_each(|qp| qp.stop_serving(btl.rail(qp.id())));
         self.wanted.clone().into_iter().for_each(|role| self.stop_wanting(btl, role));
         self.stream.abandon(btl, outcome);
         self.rma.abandon();

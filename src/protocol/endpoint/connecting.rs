@@ -6,7 +6,7 @@ use super::*;
 const MAX_SILENCE_WITH_A_SPARE: Duration = Duration::from_secs(10);
 
 /// A connection that an endpoint waits for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Want {
     pub role: Role,
     /// Tells it from an earlier want in the role.

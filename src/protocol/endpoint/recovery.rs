@@ -14,6 +14,7 @@ const MAX_FRUITLESS: usize = 12;
 const SILENT_WEIGHT: usize = 4;
 
 /// What a role's queue pairs have left for the next.
+#[derive(Default)]
 pub(super) struct Predecessor {
     role: Role,
     rail: usize,
@@ -51,20 +52,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
 
     fn predecessor_mut(&mut self, role: Role) -> &mut Predecessor {
         let index = self.predecessors.iter().position(|it| it.role == role).unwrap_or_else(|| {
-            let (rail, count, ends, fruitless, outage, has_frames, uncounted, is_placed) =
-                Default::default();
             self.predecessors.reserve_exact(1);
-            self.predecessors.push(Predecessor {
-                role,
-                rail,
-                count,
-                ends,
-                fruitless,
-                outage,
-                has_frames,
-                uncounted,
-                is_placed,
-            });
+            self.predecessors.push(Predecessor { role, ..Predecessor::default() });
             self.predecessors.len() - 1
         });
         &mut self.predecessors[index]

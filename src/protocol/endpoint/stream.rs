@@ -91,9 +91,9 @@ impl<F: Fabric, C: Client> Stream<F, C> {
         btl.report(Report::Sent(message, outcome));
     }
 
-    /// Gives up every message that has not been posted.
+    /// Gives up every message that has not been posted. No queue pair may be serving the fast path.
     pub fn abandon(&mut self, btl: &mut Btl<F, C>, outcome: Outcome) {
-        self.drop_held(btl);
+        *self.fast_path.lock().held() = None;
         self.pieces = Pieces::default();
         (self.hold, self.released, self.ordered_messages, self.interrupted, self.replays) =
             Default::default();

@@ -27,36 +27,28 @@ pub fn update_reserve(queue: &QueueSpec) -> usize {
     queue.depth.div_ceil(window).max(reserve).clamp(1, queue.depth)
 }
 
+#[derive(Default)]
 pub(super) struct CreditAccount {
     /// The frames that this end may send. They never run out unless the peer's queue is per-peer.
-    pub available: usize,
+    available: usize,
     /// The depth of such a queue, or 0.
-    pub limit: usize,
+    limit: usize,
     /// The buffers that the peer keeps for updates.
     reserve: usize,
     frames: u32,
     owed: usize,
     threshold: usize,
     refill_batch: usize,
-    pub owed_ring_units: usize,
+    owed_ring_units: usize,
 }
 
 impl CreditAccount {
     pub fn new(ours: Option<&QueueSpec>, theirs: &QpInfo) -> Self {
         let (limit, reserve) = (theirs.credits.get().into(), theirs.reserve.get().into());
         let available = if limit == 0 { usize::MAX } else { limit };
-        let (frames, owed, owed_ring_units) = Default::default();
         let (threshold, refill_batch) = (usize::MAX, 1);
-        let mut account = Self {
-            available,
-            limit,
-            reserve,
-            frames,
-            owed,
-            threshold,
-            refill_batch,
-            owed_ring_units,
-        };
+        let mut account =
+            Self { available, limit, reserve, threshold, refill_batch, ..Self::default() };
         ours.inspect(|queue| account.set_queue(queue));
         account
     }
@@ -68,6 +60,22 @@ impl CreditAccount {
             let least = if self.reserve == 0 { 1 } else { depth.div_ceil(self.reserve) };
             self.threshold = window.max(least).min(depth);
         }
+    }
+
+    pub fn available(&self) -> usize {
+        self.available
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.limit > 0
+    }
+
+    pub fn spend(&mut self, sends: usize) {
+        self.available -= sends;
+    }
+
+    pub fn owe_ring_units(&mut self, units: usize) {
+        self.owed_ring_units += units;
     }
 
     /// Counts a frame that a per-peer queue has taken.

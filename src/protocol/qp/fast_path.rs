@@ -8,7 +8,7 @@ mod grant;
 mod held;
 
 pub(super) use self::grant::Served;
-pub use self::held::{Held, HeldInBuffer};
+pub use self::held::Held;
 use super::*;
 
 /// The longest inline message that a budget covers. A byte's range spares every check of an index.
@@ -33,6 +33,7 @@ struct Budget {
     error: Option<DeviceError>,
 }
 
+#[derive_where(Default)]
 #[repr(C, align(64))]
 pub struct FastPath<F: Fabric> {
     budget: Budget,
@@ -41,36 +42,15 @@ pub struct FastPath<F: Fabric> {
     /// The messages since the transport's epoch became `burst_epoch`.
     burst: u64,
     burst_epoch: u64,
-    /// The frame that a burst's messages join. There is no budget meanwhile.
-    held: Option<Coalesced>,
-    /// In place of that.
-    held_in_buffer: Option<HeldInBuffer<F::Buffer>>,
-    /// One for each send of a budget with send buffers, how many are used, and the lengths that they cover.
-    buffers: Vec<Sent<F::Buffer>>,
-    used_buffers: usize,
+    /// There is no budget meanwhile.
+    held: Option<Held<F::Buffer>>,
+    /// One for each send that a budget with send buffers has left, and those that it has posted.
+    buffers: Vec<SendBuffer<F::Buffer>>,
+    sent: Vec<Sent<F::Buffer>>,
+    /// The lengths that they cover.
     buffered_bytes: Range<usize>,
     /// Whether those go to the ring, as the inline ones do if there is one.
     buffers_by_ring: bool,
-}
-
-impl<F: Fabric> Default for FastPath<F> {
-    fn default() -> Self {
-        let (budget, burst, burst_epoch) = Default::default();
-        let (buffers, used_buffers, buffered_bytes, buffers_by_ring) = Default::default();
-        let (queue_pair, held, held_in_buffer) = (None, None, None);
-        Self {
-            budget,
-            queue_pair,
-            burst,
-            burst_epoch,
-            held,
-            held_in_buffer,
-            buffers,
-            used_buffers,
-            buffered_bytes,
-            buffers_by_ring,
-        }
-    }
 }
 
 impl<F: Fabric> FastPath<F> {
@@ -81,22 +61,12 @@ impl<F: Fabric> FastPath<F> {
     /// Counts a message that no inline budget or frame has taken, and says which of its burst it is.
     pub fn count(&mut self, epoch: u64) -> u64 {
         (self.burst, self.burst_epoch) = (self.next_in_burst(epoch), epoch);
-        if self.held.is_some() || self.held_in_buffer.is_some() { u64::MAX } else { self.burst }
+        if self.held.is_some() { u64::MAX } else { self.burst }
     }
 
-    /// The held frame, unless it is in a send buffer.
     #[inline(always)]
-    pub fn held(&mut self) -> Option<&mut Coalesced> {
-        self.held.as_mut()
-    }
-
-    /// Adds a message to the held frame, and says whether there is one that it could join.
-    #[inline(always)]
-    pub fn hold(&mut self, tag: u8, parts: Parts<'_>) -> bool {
-        match &mut self.held_in_buffer {
-            Some(held) => held.push(tag, parts),
-            None => self.held.as_mut().is_some_and(|frame| frame.push(tag, parts)),
-        }
+    pub fn held(&mut self) -> &mut Option<Held<F::Buffer>> {
+        &mut self.held
     }
 
     /// Posts a message if the budget covers it, and says whether it does.
@@ -150,16 +120,14 @@ impl<F: Fabric> FastPath<F> {
             return false;
         }
         let (queue_pair, id) = self.queue_pair.as_ref().expect("a budget has its queue pair");
-        let index = self.used_buffers;
-        self.used_buffers += 1;
+        let mut buffer = self.buffers.pop().expect("each send has its buffer");
         let header = Header { sequence: budget.sequence, tag, credits: Credits::NONE };
         (budget.sends, budget.sequence) = (budget.sends - 1, budget.sequence.wrapping_add(1));
-        let Sent { buffer, frame } = &mut self.buffers[index];
-        *frame = Some((header, bytes));
         buffer.memory.write_parts(PAYLOAD_OFFSET, parts);
         let ring = budget.ring.as_mut().filter(|_| self.buffers_by_ring);
         let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
-        let data = Data::Buffer(&*buffer.memory, range);
+        let sent = self.sent.push_mut(Sent::new(buffer, Some((header, bytes))));
+        let data = Data::Buffer(&*sent.buffer().memory, range);
         if let Err(error) =
             queue_pair.post(WorkRequest { id: *id, signaled: false, operation, data })
         {
@@ -168,8 +136,8 @@ impl<F: Fabric> FastPath<F> {
         }
         // The replay log keeps a buffer until it has left the nearest cache. Writing to the next one
         // brings it back while this message travels.
-        if let Some(next) = self.buffers.get_mut(index + 1) {
-            next.buffer.memory.zero(0..record::stride_bytes(bytes).min(MAX_WARMED_BYTES));
+        if let Some(next) = self.buffers.last_mut() {
+            next.memory.zero(0..record::stride_bytes(bytes).min(MAX_WARMED_BYTES));
         }
         true
     }

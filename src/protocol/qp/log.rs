@@ -31,13 +31,6 @@ pub struct Uncounted {
     pub frames: Vec<Replay>,
 }
 
-/// A send buffer that has been posted. It has the header and the length of its frame, unless it holds
-/// something of the transport's own.
-pub struct Sent<B> {
-    pub buffer: SendBuffer<B>,
-    pub frame: Option<(Header, usize)>,
-}
-
 enum Payload<B> {
     Kept(SendBuffer<B>, usize),
     Copied(Vec<u8>),
@@ -46,7 +39,7 @@ enum Payload<B> {
 #[derive_where(Default)]
 pub(super) struct Log<B> {
     /// The one that is being filled. A budget takes it along.
-    pub chunk: Chunk,
+    chunk: Chunk,
     /// Each with the sequence number that follows its last frame.
     full: VecDeque<(u16, Chunk)>,
     spare: Vec<Chunk>,
@@ -93,11 +86,28 @@ impl<B: Buffer> Log<B> {
         self.bytes >= free_bytes.max(1) || self.uncounted(next) >= MAX_UNCOUNTED_FRAMES
     }
 
-    /// Makes sure that the chunk has room.
+    /// The chunk, with room for `bytes`.
     #[inline(always)]
-    pub fn reserve<F: Fabric>(&mut self, rail: &mut Rail<F>, next: u16, bytes: usize) {
+    pub fn reserve<F: Fabric>(
+        &mut self,
+        rail: &mut Rail<F>,
+        next: u16,
+        bytes: usize,
+    ) -> &mut Chunk {
         if self.chunk.filled_bytes() + bytes > self.chunk.capacity() {
             self.replace_chunk(rail, next, bytes);
+        }
+        &mut self.chunk
+    }
+
+    pub fn chunk(&self) -> &Chunk {
+        &self.chunk
+    }
+
+    /// Takes back the chunk that a budget has had, if it had one.
+    pub fn return_chunk(&mut self, chunk: Chunk) {
+        if chunk.capacity() > 0 {
+            self.chunk = chunk;
         }
     }
 
@@ -130,18 +140,22 @@ impl<B: Buffer> Log<B> {
     }
 
     /// Takes a buffer whose request has completed.
-    pub fn keep<F: Fabric<Buffer = B>>(&mut self, rail: &mut Rail<F>, sent: Sent<B>) {
+    pub fn keep<F: Fabric<Buffer = B>>(
+        &mut self,
+        rail: &mut Rail<F>,
+        (buffer, frame): (SendBuffer<B>, Option<(Header, usize)>),
+    ) {
         let is_wanted = self.wanted_buffers > 0;
         self.wanted_buffers -= usize::from(is_wanted);
-        let uncounted = sent.frame.filter(|(header, _)| !self.is_counted(header.sequence));
-        let Some((header, bytes)) = uncounted else { return rail.give_buffer(sent.buffer) };
+        let uncounted = frame.filter(|(header, _)| !self.is_counted(header.sequence));
+        let Some((header, bytes)) = uncounted else { return rail.give_buffer(buffer) };
         self.resize(rail, self.bytes + bytes);
         if is_wanted || self.kept_bytes >= MAX_KEPT_BYTES {
-            self.long.push_back((header, Payload::Copied(copy_of(&sent.buffer, bytes))));
-            return rail.give_buffer(sent.buffer);
+            self.long.push_back((header, Payload::Copied(copy_of(&buffer, bytes))));
+            return rail.give_buffer(buffer);
         }
-        self.kept_bytes += sent.buffer.bytes();
-        self.long.push_back((header, Payload::Kept(sent.buffer, bytes)));
+        self.kept_bytes += buffer.bytes();
+        self.long.push_back((header, Payload::Kept(buffer, bytes)));
     }
 
     /// Gives back the send buffers: those that it has now, and those in flight as they complete.
@@ -215,7 +229,7 @@ impl<B: Buffer> Log<B> {
             Payload::Kept(..) => unreachable!("they have just been given back"),
         });
         let copy =
-            |it: &Sent<B>| it.frame.map(|(header, bytes)| (header, copy_of(&it.buffer, bytes)));
+            |it: &Sent<B>| it.frame().map(|(header, bytes)| (header, copy_of(it.buffer(), bytes)));
         let all = inline.chain(completed).chain(in_flight.iter().filter_map(copy));
         let mut frames: Vec<_> = all.filter(|it| !self.is_counted(it.0.sequence)).collect();
         frames.sort_unstable_by_key(|(header, _)| self.uncounted(header.sequence));

@@ -92,6 +92,28 @@ pub struct Qp<F: Fabric> {
 }
 
 #[derive(Default)]
+struct Outgoing {
+    ring: Option<RingWriter>,
+    sequence: u16,
+    messages: u64,
+    /// The sends of the budget that the fast path has.
+    granted: usize,
+    /// The receives and ring units that the peer has credited meanwhile.
+    deferred_credits: (usize, usize),
+    /// Whether the next budget should have send buffers. Each read that falls due decides that anew.
+    /// A budget that ends early clears it.
+    wants_buffers: bool,
+    pending: VecDeque<Pending>,
+    is_chaining: bool,
+    has_said_disconnect: bool,
+    /// With when it came to that.
+    eviction: Option<(Eviction, u64)>,
+    /// Whether the rail lists it as having unsignaled requests, and as waiting for each resource.
+    is_listed: bool,
+    waits_for: [bool; CQES + 1],
+}
+
+#[derive(Default)]
 struct Health {
     fault: Option<Fault>,
     /// Whether it is open and has no fault.
@@ -138,7 +160,7 @@ impl<F: Fabric> Qp<F> {
         let (count, log) = (Some(Count::new(line, params.own_count)), Log::new(params.peer_count));
         let queue = SendQueue::new(send_depth, config.signal_batch, srq_credits);
         let (credits, state) = (CreditAccount::new(spec.as_ref(), theirs), State::Connecting);
-        let outgoing = Outgoing::starting_at(params.peer_count);
+        let outgoing = Outgoing { sequence: params.peer_count, ..Outgoing::default() };
         let (served, receives, health) = Default::default();
         rail.add_qp(handle.number(), id);
         let mut qp = Self {
@@ -231,7 +253,7 @@ impl<F: Fabric> Qp<F> {
 
     /// Only once it has stopped.
     pub fn take_uncounted(&mut self, rail: &mut Rail<F>) -> Uncounted {
-        self.log.take_frames(rail, &self.queue.buffers)
+        self.log.take_frames(rail, self.queue.buffers())
     }
 
     pub fn count(&mut self) -> &mut Option<Count<F::Buffer>> {
@@ -243,8 +265,7 @@ impl<F: Fabric> Qp<F> {
     pub fn destroy(self) -> impl FnOnce(&mut Rail<F>) -> Vec<F::Buffer> + use<F> {
         let Self { queue, scratch, count, .. } = self;
         move |rail| {
-            rail.give_cqes(queue.in_flight + usize::from(queue.unsignaled.requests > 0));
-            queue.buffers.into_iter().for_each(|sent| rail.give_buffer(sent.buffer));
+            queue.give_back(rail);
             count.map(Count::into_line).into_iter().chain([scratch]).collect()
         }
     }
@@ -285,10 +306,10 @@ impl<F: Fabric> Qp<F> {
             _ => format!("puts, gets and atomics on rail {}", self.id.rail()),
         };
         let (state, pending, receives) = (self.state, self.pending(), self.receives.in_use());
-        let SendQueue { in_flight, srq_credits, .. } = self.queue;
-        let credits = match self.credits.limit {
-            0 => format!("{srq_credits} send credits"),
-            _ => format!("{} receive credits", self.credits.available),
+        let in_flight = self.queue.in_flight();
+        let credits = match self.credits.is_limited() {
+            false => format!("{} send credits", self.queue.srq_credits()),
+            true => format!("{} receive credits", self.credits.available()),
         };
         let ring_bytes = self.outgoing.ring.map_or(0, |ring| ring.free_bytes());
         format!(

@@ -69,7 +69,7 @@ impl<F: Fabric> Qp<F> {
     #[cold]
     fn post_no_op(&mut self, rail: &mut Rail<F>) {
         self.take_back_budget(rail);
-        if self.queue.unsignaled.requests > 0 && self.can_send() {
+        if self.queue.unsignaled() > 0 && self.can_send() {
             rail.counters().flushes += 1;
             self.read_count(rail, Purpose::NoOp);
         }
@@ -79,11 +79,11 @@ impl<F: Fabric> Qp<F> {
     #[inline(always)]
     pub(super) fn admit(&mut self, rail: &mut Rail<F>, is_send: bool) -> Posted {
         self.take_back_budget(rail);
-        if !self.can_send() || self.queue.in_flight >= self.queue.depth {
+        if !self.can_send() || self.queue.is_full() {
             Err(Wait::Completion)
-        } else if is_send && self.queue.srq_credits == 0 {
+        } else if is_send && self.queue.srq_credits() == 0 {
             Err(Wait::Credit)
-        } else if self.queue.in_flight < rail.free_cqes() {
+        } else if self.queue.in_flight() < rail.free_cqes() {
             Ok(())
         } else {
             Err(self.wait(rail, CQES, rail.free_cqes() > 0))
@@ -111,7 +111,7 @@ impl<F: Fabric> Qp<F> {
     pub fn unlist(&mut self, rail: &mut Rail<F>) {
         self.outgoing.is_listed = false;
         self.take_back_budget(rail);
-        self.log.give_buffers(rail, self.queue.buffers.len());
+        self.log.give_buffers(rail, self.queue.buffers().len());
         self.post_no_op(rail);
     }
 
@@ -129,8 +129,9 @@ impl<F: Fabric> Qp<F> {
         let is_write = matches!(operation, Operation::Write(_));
         let data = match &source {
             Source::Inline(bytes) => Data::Inline(bytes),
-            Source::Chunk(range) => Data::Inline(&self.log.chunk.bytes()[range.clone()]),
-            Source::Buffer(Sent { buffer, .. }, range) => {
+            Source::Chunk(range) => Data::Inline(&self.log.chunk().bytes()[range.clone()]),
+            Source::Buffer(sent, range) => {
+                let buffer = sent.buffer();
                 is_short |= rail.free_list(buffer.class()).is_low();
                 is_long = is_uncopied(link, range.len());
                 Data::Buffer(&*buffer.memory, range.clone())
@@ -142,7 +143,7 @@ impl<F: Fabric> Qp<F> {
                 Data::Memory { memory, range: range.clone(), inline }
             }
         };
-        let (is_send, unsignaled) = (operation == Operation::Send, queue.unsignaled.requests);
+        let (is_send, unsignaled) = (operation == Operation::Send, queue.unsignaled());
         let is_inline = data.is_inline();
         let signaled =
             purpose != Purpose::None || is_short || is_long || queue.room_unsignaled(is_send) == 0;
@@ -189,16 +190,12 @@ impl<F: Fabric> Qp<F> {
     /// Keeps a send's or a write's completion that has come before an earlier read's, and says whether
     /// it has.
     pub fn keep_if_early(&mut self) -> bool {
-        let is_early = self.params.overtakes_reads && self.queue.awaits_read();
-        self.queue.early_completions += u16::from(is_early);
-        is_early
+        self.params.overtakes_reads && self.queue.keep_if_early()
     }
 
     /// Gives up such a completion once its turn has come, with its number of unsignaled requests.
     pub fn take_early(&mut self) -> Option<u16> {
-        let early = self.queue.early_completions.checked_sub(1);
-        self.queue.early_completions = early.filter(|_| !self.queue.awaits_read())?;
-        Some(self.queue.signaled[0].requests - 1)
+        self.queue.take_early()
     }
 
     /// Takes the completion of a request that had `unsignaled` ones before it.
@@ -236,6 +233,6 @@ impl<F: Fabric> Qp<F> {
 
     /// Those of the signaled requests in flight.
     pub fn purposes(&self) -> impl Iterator<Item = Purpose> {
-        self.queue.signaled.iter().map(|batch| batch.purpose)
+        self.queue.purposes()
     }
 }

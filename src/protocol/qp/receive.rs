@@ -151,7 +151,7 @@ impl<F: Fabric> Qp<F> {
     /// Some of the ring that the peer writes to has been cleared.
     pub fn owe_ring_units(&mut self, units: usize) {
         self.health.was_heard = true;
-        self.credits.owed_ring_units += units;
+        self.credits.owe_ring_units(units);
         self.return_credits_if_due();
     }
 

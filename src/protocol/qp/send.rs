@@ -25,34 +25,6 @@ pub enum Eviction {
     Heard,
 }
 
-#[derive(Default)]
-pub(super) struct Outgoing {
-    pub ring: Option<RingWriter>,
-    pub sequence: u16,
-    pub messages: u64,
-    /// The sends of the budget that the fast path has.
-    pub granted: usize,
-    /// The receives and ring units that the peer has credited meanwhile.
-    pub deferred_credits: (usize, usize),
-    /// Whether the next budget should have send buffers. Each read that falls due decides that anew.
-    /// A budget that ends early clears it.
-    pub wants_buffers: bool,
-    pub pending: VecDeque<Pending>,
-    pub is_chaining: bool,
-    has_said_disconnect: bool,
-    /// With when it came to that.
-    eviction: Option<(Eviction, u64)>,
-    /// Whether the rail lists it as having unsignaled requests, and as waiting for each resource.
-    pub is_listed: bool,
-    pub waits_for: [bool; CQES + 1],
-}
-
-impl Outgoing {
-    pub fn starting_at(sequence: u16) -> Self {
-        Self { sequence, ..Self::default() }
-    }
-}
-
 /// Frames.
 impl<F: Fabric> Qp<F> {
     /// A budget's sends count only once the budget has been taken back.
@@ -61,7 +33,7 @@ impl<F: Fabric> Qp<F> {
     }
 
     pub fn may_owe_messages(&self) -> bool {
-        self.has_uncounted() && (self.queue.in_flight > 0 || self.params.link.completes_locally())
+        self.has_uncounted() && (self.queue.in_flight() > 0 || self.params.link.completes_locally())
     }
 
     pub(super) fn framing_bytes(&self, by_ring: bool) -> usize {
@@ -122,7 +94,7 @@ impl<F: Fabric> Qp<F> {
     #[inline(always)]
     pub(super) fn admit_frame(&mut self, rail: &mut Rail<F>, by_ring: bool) -> Posted {
         self.admit(rail, !by_ring)?;
-        if !by_ring && self.credits.available == 0 {
+        if !by_ring && self.credits.available() == 0 {
             return Err(Wait::Credit);
         }
         if self.log.is_full(self.outgoing.sequence, rail.free_log_bytes()) {
@@ -141,7 +113,7 @@ impl<F: Fabric> Qp<F> {
     pub(super) fn count_frame(&mut self, rail: &mut Rail<F>, by_ring: bool, messages: usize) {
         self.outgoing.sequence = self.outgoing.sequence.wrapping_add(1);
         self.outgoing.messages += messages as u64;
-        self.credits.available -= usize::from(!by_ring);
+        self.credits.spend(usize::from(!by_ring));
         let counters = rail.counters();
         counters.messages_sent += messages as u64;
         counters.header_bytes += self.framing_bytes(by_ring) as u64;
@@ -169,7 +141,7 @@ impl<F: Fabric> Qp<F> {
     fn take_buffer(&mut self, rail: &mut Rail<F>, bytes: usize) -> Posted<SendBuffer<F::Buffer>> {
         let class = rail.class_for(bytes);
         let share_bytes = rail.free_list(class).available_bytes().min(MAX_HELD_BYTES);
-        let has_share = share_bytes > 0 && self.queue.held_bytes >= share_bytes;
+        let has_share = share_bytes > 0 && self.queue.held_bytes() >= share_bytes;
         let buffer = if has_share { None } else { rail.take_buffer(class) };
         buffer.ok_or_else(|| self.wait(rail, class, has_share))
     }
@@ -179,9 +151,9 @@ impl<F: Fabric> Qp<F> {
     fn post_inline(&mut self, rail: &mut Rail<F>, (by_ring, header): (bool, Header), it: Parts) {
         let (ring, bytes) = (self.outgoing.ring.as_mut().filter(|_| by_ring), bytes_in(it));
         let stride_bytes = record::stride_bytes(bytes);
-        self.log.reserve(rail, header.sequence, stride_bytes);
-        let start = self.log.chunk.filled_bytes();
-        let memory = self.log.chunk.push(stride_bytes, bytes).expect("it has room");
+        let chunk = self.log.reserve(rail, header.sequence, stride_bytes);
+        let start = chunk.filled_bytes();
+        let memory = chunk.push(stride_bytes, bytes).expect("it has room");
         Chunk::label(memory, bytes, by_ring);
         memory.write_parts(PAYLOAD_OFFSET, it);
         let (operation, range) = seal(memory, bytes, header, ring);
@@ -201,7 +173,7 @@ impl<F: Fabric> Qp<F> {
         let ring = self.outgoing.ring.as_mut().filter(|_| by_ring);
         let (operation, range) = seal(&mut *buffer.memory, bytes, header, ring);
         self.log.note_buffer(&buffer);
-        let sent = Sent { buffer, frame: Some((header, bytes)) };
+        let sent = Sent::new(buffer, Some((header, bytes)));
         self.post(rail, (operation, Source::Buffer(sent, range), Purpose::None));
     }
 }
@@ -246,7 +218,7 @@ impl<F: Fabric> Qp<F> {
         }
         let mut buffer = self.take_buffer(rail, bytes.len())?;
         buffer.memory.write(0, bytes);
-        Ok(Source::Buffer(Sent { buffer, frame: None }, 0..bytes.len()))
+        Ok(Source::Buffer(Sent::new(buffer, None), 0..bytes.len()))
     }
 
     pub fn queue(&mut self, request: Pending) {

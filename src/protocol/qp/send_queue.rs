@@ -37,6 +37,28 @@ pub enum Purpose {
     Disconnect,
 }
 
+/// A send buffer that has been posted. It cannot be written until the queue gives it back, at its
+/// completion or once the queue pair is destroyed.
+pub struct Sent<B> {
+    buffer: SendBuffer<B>,
+    /// The header and the length of its frame, unless it holds something of the transport's own.
+    frame: Option<(Header, usize)>,
+}
+
+impl<B> Sent<B> {
+    pub(super) fn new(buffer: SendBuffer<B>, frame: Option<(Header, usize)>) -> Self {
+        Self { buffer, frame }
+    }
+
+    pub(super) fn buffer(&self) -> &SendBuffer<B> {
+        &self.buffer
+    }
+
+    pub(super) fn frame(&self) -> Option<(Header, usize)> {
+        self.frame
+    }
+}
+
 /// Unsignaled requests, and the signaled one that ends them and gives them its purpose.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Batch {
@@ -50,23 +72,53 @@ pub(super) struct Batch {
 #[derive_where(Default)]
 pub(super) struct SendQueue<B> {
     /// Without the WQE for a no-op.
-    pub depth: usize,
+    depth: usize,
     signal_batch: usize,
-    pub in_flight: usize,
+    in_flight: usize,
     /// Each SEND takes one. There is one for every WQE unless the peer's queue is shared.
-    pub srq_credits: usize,
-    pub held_bytes: usize,
-    pub unsignaled: Batch,
+    srq_credits: usize,
+    held_bytes: usize,
+    unsignaled: Batch,
     /// Each is owed one completion. Oldest first, as are the buffers.
-    pub signaled: VecDeque<Batch>,
-    pub buffers: VecDeque<Sent<B>>,
+    signaled: VecDeque<Batch>,
+    buffers: VecDeque<Sent<B>>,
     /// Those of sends and writes that have overtaken a read's.
-    pub early_completions: u16,
+    early_completions: u16,
 }
 
 impl<B: Buffer> SendQueue<B> {
     pub fn new(depth: usize, signal_batch: usize, srq_credits: usize) -> Self {
         Self { depth, signal_batch, srq_credits, ..Self::default() }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.in_flight >= self.depth
+    }
+
+    pub fn srq_credits(&self) -> usize {
+        self.srq_credits
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    /// The requests since the last signaled one.
+    pub fn unsignaled(&self) -> u16 {
+        self.unsignaled.requests
+    }
+
+    pub fn buffers(&self) -> &VecDeque<Sent<B>> {
+        &self.buffers
+    }
+
+    /// Those of the signaled requests in flight.
+    pub fn purposes(&self) -> impl Iterator<Item = Purpose> {
+        self.signaled.iter().map(|batch| batch.purpose)
     }
 
     /// How many more requests may go unsignaled, if their buffers do not decide it.
@@ -100,8 +152,19 @@ impl<B: Buffer> SendQueue<B> {
         self.signaled.push_back(Batch { purpose, ends_in_read, ..mem::take(&mut self.unsignaled) });
     }
 
-    pub fn awaits_read(&self) -> bool {
+    fn awaits_read(&self) -> bool {
         self.signaled.front().is_some_and(|batch| batch.ends_in_read)
+    }
+
+    pub fn keep_if_early(&mut self) -> bool {
+        self.early_completions += u16::from(self.awaits_read());
+        self.awaits_read()
+    }
+
+    pub fn take_early(&mut self) -> Option<u16> {
+        let others = self.early_completions.checked_sub(1);
+        self.early_completions = others.filter(|_| !self.awaits_read())?;
+        Some(self.signaled[0].requests - 1)
     }
 
     /// Ends the oldest batch. Its WQEs and credits return to the queue, and its buffers must be taken.
@@ -112,9 +175,15 @@ impl<B: Buffer> SendQueue<B> {
         batch
     }
 
-    pub fn take_buffer(&mut self) -> Sent<B> {
+    pub fn take_buffer(&mut self) -> (SendBuffer<B>, Option<(Header, usize)>) {
         let sent = self.buffers.pop_front().expect("a batch has its buffers");
         self.held_bytes -= sent.buffer.bytes();
-        sent
+        (sent.buffer, sent.frame)
+    }
+
+    /// Gives back all that a destroyed queue pair had in flight.
+    pub fn give_back<F: Fabric<Buffer = B>>(self, rail: &mut Rail<F>) {
+        rail.give_cqes(self.in_flight + usize::from(self.unsignaled.requests > 0));
+        self.buffers.into_iter().for_each(|sent| rail.give_buffer(sent.buffer));
     }
 }

@@ -10,8 +10,8 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let is_short = parts[0].len() | parts[1].len() <= MAX_BUDGET_BYTES;
         if is_short && let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
-            if let Some(frame) = fast_path.held() {
-                if frame.push(tag, parts) {
+            if let Some(held) = fast_path.held() {
+                if !held.is_in_buffer() && held.push(tag, parts) {
                     return true;
                 }
             } else if fast_path.post(self.epoch(), tag, parts) {
@@ -29,7 +29,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
             if can_coalesce(parts) {
-                if fast_path.hold(tag, parts) {
+                if fast_path.held().as_mut().is_some_and(|held| held.push(tag, parts)) {
                     return true;
                 }
                 burst = fast_path.count(self.epoch());

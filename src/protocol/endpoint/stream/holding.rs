@@ -5,15 +5,6 @@ use super::*;
 /// A burst of shorter messages does not fill the largest send buffer with each frame.
 const MIN_BUFFERED_BYTES: usize = 512;
 
-impl<F: Fabric, C: Client> Stream<F, C> {
-    pub(super) fn drop_held(&mut self, btl: &mut Btl<F, C>) {
-        if let Some(Held::InBuffer(held)) = self.fast_path.lock().take_held() {
-            let rail = btl.rail(held.id);
-            held.into_ordinary(rail);
-        }
-    }
-}
-
 impl<F: Fabric, C: Client> Endpoint<F, C> {
     #[inline(never)]
     pub(super) fn try_hold(
@@ -35,15 +26,15 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         self.stream.hold = Some(hold);
         // A short burst would waste the buffer, and with several queues a frame's length chooses one.
         let is_long = earlier.is_some() && bytes_in(parts) >= MIN_BUFFERED_BYTES;
-        let max_bytes = btl.config().max_message_bytes();
-        let held =
-            match (is_long && btl.config().queues.len() == 1).then(|| self.qps.open(Role::FIRST)) {
-                Some(Ok(first)) => first.hold_in_buffer(btl.rail(first.id()), frame, max_bytes),
-                _ => Held::Ordinary(frame),
-            };
-        let mut fast_path = self.stream.fast_path.lock();
-        fast_path.start_hold(held);
-        assert!(fast_path.hold(tag, parts), "the frame has room");
+        let (mut held, max_bytes) = (Held::new(frame), btl.config().max_message_bytes());
+        if is_long
+            && btl.config().queues.len() == 1
+            && let Ok(first) = self.qps.open(Role::FIRST)
+        {
+            first.hold_in_buffer(btl.rail(first.id()), &mut held, max_bytes);
+        }
+        assert!(held.push(tag, parts), "the frame has room");
+        *self.stream.fast_path.lock().held() = Some(held);
         true
     }
 
@@ -63,15 +54,18 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     #[inline(never)]
     pub(super) fn release_held(&mut self, btl: &mut Btl<F, C>) {
         let Some(hold) = self.stream.hold.take() else { return };
-        let held = self.stream.fast_path.lock().take_held().expect("a hold has its frame");
+        let mut held = self.stream.fast_path.lock().held().take().expect("a hold has its frame");
         let end_ns = btl.host().now_ns();
-        let sent = match held {
-            Held::InBuffer(held) => self.post_from_buffer(btl, held),
-            Held::Ordinary(frame) => Err(frame),
-        };
-        let (messages, posted) = match sent {
-            Ok(messages) => (messages, Ok(())),
-            Err(frame) => (self.stream.released.insert(frame).messages(), self.post_released(btl)),
+        let is_posted = held.is_in_buffer() && self.post_from_buffer(btl, &mut held);
+        let frame = held.into_frame();
+        let messages = frame.messages();
+        let posted = if is_posted {
+            count_coalesced(btl, &frame);
+            btl.coalescer().give_frame(frame);
+            Ok(())
+        } else {
+            self.stream.released = Some(frame);
+            self.post_released(btl)
         };
         match posted {
             Ok(()) => btl.note_post(end_ns),
@@ -80,21 +74,13 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         btl.end_hold(hold, messages, end_ns);
     }
 
-    /// Returns the number of messages, or else the frame in ordinary memory.
+    /// Says whether it could. If not, the frame is now in ordinary memory.
     #[inline(never)]
-    fn post_from_buffer(
-        &mut self,
-        btl: &mut Btl<F, C>,
-        held: HeldInBuffer<F::Buffer>,
-    ) -> Result<usize, Coalesced> {
-        let (id, is_next) = (held.id, !self.stream.is_interrupted() && !self.stream.has_unposted());
-        let frame = match self.qps.open(Role::FIRST) {
-            Ok(first) if is_next && first.id() == id => first.send_held(btl.rail(id), held)?,
-            _ => return Err(held.into_ordinary(btl.rail(id))),
-        };
-        count_coalesced(btl, &frame);
-        let messages = frame.messages();
-        btl.coalescer().give_frame(frame);
-        Ok(messages)
+    fn post_from_buffer(&mut self, btl: &mut Btl<F, C>, held: &mut Held<F::Buffer>) -> bool {
+        let is_next = !self.stream.is_interrupted() && !self.stream.has_unposted();
+        let first = self.qps.open(Role::FIRST).expect("it would have taken its buffer back");
+        let is_posted = is_next && first.send_held(btl.rail(first.id()), held);
+        held.give_back_buffer(btl.rail(first.id()));
+        is_posted
     }
 }

@@ -13,7 +13,8 @@ pub struct Served<F: Fabric>(Arc<Lock<FastPath<F>>>);
 impl<F: Fabric> Drop for Served<F> {
     fn drop(&mut self) {
         let mut it = self.0.lock();
-        (it.queue_pair, it.buffers, it.used_buffers, it.held_in_buffer) = Default::default();
+        (it.queue_pair, it.buffers, it.sent) = Default::default();
+        it.held.take_if(|held| held.is_in_buffer());
     }
 }
 
@@ -25,10 +26,10 @@ impl<F: Fabric> Qp<F> {
     }
 
     /// Takes back all that the fast path has of the rail's.
-    pub(in crate::protocol::qp) fn stop_serving(&mut self, rail: &mut Rail<F>) {
+    pub fn stop_serving(&mut self, rail: &mut Rail<F>) {
         self.take_back_budget(rail);
         if let Some(served) = self.served.take() {
-            served.0.lock().give_back_held_buffer(rail);
+            served.0.lock().held.iter_mut().for_each(|held| held.give_back_buffer(rail));
         }
     }
 
@@ -37,8 +38,8 @@ impl<F: Fabric> Qp<F> {
     #[inline(always)]
     fn room_in_budget(&self, rail: &Rail<F>, ring: Option<RingWriter>, bytes: usize) -> usize {
         let records = |ring: RingWriter| ring.free_bytes() / record::stride_bytes(bytes);
-        let credits = ring.map_or(self.credits.available, records);
-        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight) / BUDGETS_PER_RAIL;
+        let credits = ring.map_or(self.credits.available(), records);
+        let cqes = rail.spare_cqes().saturating_sub(self.queue.in_flight()) / BUDGETS_PER_RAIL;
         let frames = usize::from(self.log.frames_until_read(self.outgoing.sequence));
         let requests = self.queue.room_unsignaled(ring.is_none());
         requests.min(credits).min(cqes).min(frames.saturating_sub(1))
@@ -51,7 +52,7 @@ impl<F: Fabric> Qp<F> {
         class: usize,
         most_bytes: usize,
     ) -> usize {
-        let held_bytes = self.queue.held_bytes;
+        let held_bytes = self.queue.held_bytes();
         let most_bytes = most_bytes.min(MAX_HELD_BYTES.saturating_sub(held_bytes));
         rail.free_list(class).spare(held_bytes, most_bytes)
     }
@@ -71,8 +72,7 @@ impl<F: Fabric> Qp<F> {
 
     #[inline(always)]
     fn lend_chunk(&mut self, rail: &mut Rail<F>) -> Chunk {
-        self.log.reserve(rail, self.outgoing.sequence, FRAME_BYTES);
-        mem::take(&mut self.log.chunk)
+        mem::take(self.log.reserve(rail, self.outgoing.sequence, FRAME_BYTES))
     }
 
     fn fast_path(&self) -> Guard<'_, FastPath<F>> {
@@ -120,8 +120,9 @@ impl<F: Fabric> Qp<F> {
             let inline = self.max_inline_bytes(bytes).map(|bytes| (bytes, self.lend_chunk(rail)));
             let (max_bytes, chunk) = inline.unwrap_or_default();
             let mut it = self.fast_path();
-            let buffers = (0..sends).map(|_| rail.take_buffer(class).expect("it is free"));
-            it.buffers.extend(buffers.map(|buffer| Sent { buffer, frame: None }));
+            it.buffers.extend((0..sends).map(|_| rail.take_buffer(class).expect("it is free")));
+            // The one that was freed last is the likeliest to be in the CPU's cache.
+            it.buffers.reverse();
             (it.buffered_bytes, it.buffers_by_ring) =
                 (min_bytes..bytes + 1, buffers_ring.is_some());
             it.budget = Budget { sends, max_bytes, max_burst, sequence, ring, chunk, error: None };
@@ -142,29 +143,27 @@ impl<F: Fabric> Qp<F> {
         let mut it = it.lock();
         let Budget { sends: left, sequence, ring, chunk, error, .. } = mem::take(&mut it.budget);
         let sends = mem::take(&mut self.outgoing.granted) - left as usize;
-        let buffered = mem::take(&mut it.used_buffers);
+        let buffered = it.sent.len();
         let by_send = match ring {
             Some(_) if it.buffers_by_ring => 0,
             Some(_) => buffered,
             None => sends,
         };
-        if chunk.capacity() > 0 {
-            self.log.chunk = chunk;
-        }
+        self.log.return_chunk(chunk);
         if !mem::take(&mut it.buffered_bytes).is_empty() {
             self.outgoing.wants_buffers = left == 0;
-            it.buffers.drain(buffered..).rev().for_each(|unused| rail.give_buffer(unused.buffer));
-            for sent in it.buffers.drain(..) {
-                self.log.note_buffer(&sent.buffer);
+            it.buffers.drain(..).for_each(|unused| rail.give_buffer(unused));
+            for sent in it.sent.drain(..) {
+                self.log.note_buffer(sent.buffer());
                 self.queue.add_buffer(sent);
             }
         }
         drop(it);
-        let starts_batch = sends > 0 && self.queue.unsignaled.requests == 0;
+        let starts_batch = sends > 0 && self.queue.unsignaled() == 0;
         rail.give_cqes(left as usize + usize::from(!starts_batch));
         (self.outgoing.sequence, self.outgoing.ring) = (sequence, ring.or(self.outgoing.ring));
         self.queue.add_requests(sends, by_send);
-        self.credits.available -= by_send;
+        self.credits.spend(by_send);
         self.outgoing.messages += sends as u64;
         let (counters, sends, by_send) = (rail.counters(), sends as u64, by_send as u64);
         counters.messages_sent += sends;
