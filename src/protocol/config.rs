@@ -15,7 +15,7 @@ pub const DEFAULT_MESSAGE_BYTES: usize = (16 << 10) + OB1_HEADER_BYTES;
 /// Past this, summing a record at both ends and clearing it cost more than a SEND does.
 pub const MAX_CHECKSUM_BYTES: usize = 2048 + 96;
 /// The same where a post is a system call. There the CPU writes the completion, so a SEND costs less.
-const SYSTEM_CALL_CHECKSUM_BYTES: usize = 512 + 96;
+const SYSTEM_CALL_CHECKSUM_BYTES: usize = 128 + 96;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {

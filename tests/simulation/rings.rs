@@ -33,7 +33,7 @@ fn credits_return_when_a_ring_exists_in_one_direction_only() {
 
 #[test]
 fn where_writes_may_land_out_of_order_small_frames_take_the_ring_and_long_ones_a_send() {
-    for (posts_by_system_call, small, long) in [(false, 2100, 2200), (true, 600, 700)] {
+    for (posts_by_system_call, small, long) in [(false, 2100, 2200), (true, 240, 260)] {
         let setup = Setup::new(Kind::Roce, 2).profile(|device| device.writes_in_order = false);
         let mut world =
             World::new(&setup.config(|it| it.posts_by_system_call = posts_by_system_call));
