@@ -4,11 +4,17 @@
 //! locks held. So whoever holds this lock neither allocates nor frees.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use crate::lock::{Guard, Lock};
 
 const CAPACITY: usize = 512;
 
-pub struct Changes(Mutex<Ranges>);
+pub struct Changes {
+    ranges: Lock<Ranges>,
+    /// False only while there are no ranges and no reporter has the lock, so most hits take none.
+    may_have_any: AtomicBool,
+}
 
 pub struct Ranges {
     ranges: [Range<usize>; CAPACITY],
@@ -17,16 +23,21 @@ pub struct Ranges {
 
 impl Changes {
     pub const fn new() -> Self {
-        Self(Mutex::new(Ranges { ranges: [const { 0..0 }; CAPACITY], count: 0 }))
+        let ranges = Lock::new(Ranges { ranges: [const { 0..0 }; CAPACITY], count: 0 });
+        Self { ranges, may_have_any: AtomicBool::new(false) }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Ranges> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// From here on, the cache waits for whatever the caller pushes.
+    pub fn lock(&self) -> Guard<'_, Ranges> {
+        let log = self.ranges.lock();
+        self.may_have_any.store(true, SeqCst);
+        log
     }
 
     /// Takes one range. The lock is free again by the time that the caller has it.
     pub(super) fn pop(&self) -> Option<Range<usize>> {
-        let mut log = self.lock();
+        let mut log = self.may_have_any.load(SeqCst).then(|| self.ranges.lock())?;
+        self.may_have_any.store(log.count > 1, SeqCst);
         log.count = log.count.checked_sub(1)?;
         Some(log.ranges[log.count].clone())
     }
@@ -61,6 +72,20 @@ impl Ranges {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_change_that_is_still_being_reported_is_waited_for() {
+        let changes = Changes::new();
+        assert_eq!(changes.pop(), None);
+        let mut log = changes.lock();
+        std::thread::scope(|scope| {
+            let popped = scope.spawn(|| changes.pop());
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            log.push(1..2);
+            drop(log);
+            assert_eq!(popped.join().unwrap(), Some(1..2));
+        });
+    }
 
     #[test]
     fn a_full_log_still_covers_every_change() {

@@ -13,8 +13,8 @@ mod userfaultfd;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::changes::Changes;
 use self::entry::Accounts;
@@ -23,6 +23,7 @@ use self::mappings::{Kind, Mapping};
 pub use self::monitor::Monitor;
 use self::table::Table;
 pub use self::userfaultfd::{Unavailable, Userfaultfd};
+use crate::lock::Lock;
 use crate::verbs::{Registrar, page_bytes};
 
 /// The ranks of a node share a device's table of registrations, which may hold under a million.
@@ -60,7 +61,7 @@ pub struct Limits {
 pub struct Watch(Vec<Range<usize>>);
 
 pub struct Cache {
-    contents: Mutex<Contents>,
+    contents: Lock<Contents>,
     sources: Sources,
     registrar: Registrar,
     accounts: Arc<Accounts>,
@@ -91,7 +92,7 @@ impl Cache {
     pub fn new(registrar: Registrar, sources: Sources, limits: Limits) -> Self {
         let limit_bytes = limits.locked_bytes.unwrap_or(usize::MAX);
         Self {
-            contents: Mutex::default(),
+            contents: Lock::default(),
             sources,
             registrar,
             accounts: Arc::new(Accounts { limit_bytes, ..Accounts::default() }),
@@ -133,7 +134,8 @@ impl Cache {
     /// Arranges to hear of changes to `pages`, if that can be done.
     pub fn watch(&self, pages: &Range<usize>) -> Option<Watch> {
         let Sources { monitor, trusts_hooks, .. } = &self.sources;
-        if (monitor.is_none() && !trusts_hooks) || self.lock().is_known_unwatchable(pages) {
+        if (monitor.is_none() && !trusts_hooks) || self.contents.lock().is_known_unwatchable(pages)
+        {
             return None;
         }
         let mut mappings = mappings::covering(pages);
@@ -146,7 +148,7 @@ impl Cache {
         if *trusts_hooks && mappings.iter().all(|mapping| mapping.kind != Kind::Inaccessible) {
             return Some(Watch(Vec::new()));
         }
-        self.lock().note_unwatchable(blind.range.clone());
+        self.contents.lock().note_unwatchable(blind.range.clone());
         None
     }
 
@@ -223,22 +225,18 @@ impl Cache {
 
     fn evict_one_idle(&self) -> bool {
         let is_idle = |entry: &Arc<Entry>| Arc::strong_count(entry) == 1;
-        let evicted = self.lock().remove_oldest(is_idle);
+        let evicted = self.contents.lock().remove_oldest(is_idle);
         evicted.is_some()
     }
 
     /// Applies the log and then `change`, under the lock.
     fn update<T>(&self, change: impl FnOnce(&mut Contents, &mut Vec<Arc<Entry>>) -> T) -> T {
         let mut removed = Vec::new();
-        let mut contents = self.lock();
+        let mut contents = self.contents.lock();
         while let Some(range) = self.sources.changes.pop() {
             contents.remove_overlapping(&range, &mut removed);
         }
         change(&mut contents, &mut removed)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

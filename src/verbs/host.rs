@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::sync::LazyLock;
 use std::{fs, iter, mem, ptr};
 
 use nix::sched::sched_getaffinity;
@@ -152,7 +153,10 @@ fn cpus_in_mask(mask: &str) -> impl Iterator<Item = usize> {
 
 /// The size of a page, which is the unit in which the kernel pins and counts memory.
 pub fn page_bytes() -> usize {
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux always knows it") as usize
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux always knows it") as usize
+    });
+    *BYTES
 }
 
 /// What `ulimit -l` says, or `None` for no limit.
