@@ -204,7 +204,7 @@ fn bind(flags: &[String], to: &Path) -> Result<(), String> {
         .allowlist_type("mca_btl_base_(component|module|descriptor|receive_descriptor)_t")
         .allowlist_type(OPAQUE)
         .allowlist_var(
-            "(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|glue_triggers|OPAL_(SUCCESS|ERROR|ERR_.*)",
+            "(GLUE|MCA_BTL|MCA_RCACHE_ACCESS)_.*|glue_(triggers|uses_threads)|OPAL_(SUCCESS|ERROR|ERR_.*)",
         )
         .blocklist_type("Glue[A-Z].*")
         .opaque_type(OPAQUE)

@@ -96,6 +96,9 @@ size_t glue_pack(struct opal_convertor_t *convertor, uint8_t *into, size_t count
 /* Who receives each tag's messages. There are MCA_BTL_TAG_MAX. */
 extern mca_btl_active_message_callback_t *glue_triggers;
 
+/* Whether several threads may be inside Open MPI at once. */
+extern bool *glue_uses_threads;
+
 /* layouts.c: what the glue assumes of Open MPI's structures. */
 
 /* Whether they have the sizes that these headers give them. Safe with any Open MPI. */

@@ -49,6 +49,14 @@ impl<T> Lock<T> {
         Guard(self, PhantomData)
     }
 
+    /// # Safety
+    ///
+    /// Unless it `is_shared`, no other guard exists while this one does.
+    #[inline(always)]
+    pub unsafe fn lock_if(&self, is_shared: bool) -> Guard<'_, T> {
+        if is_shared { self.lock() } else { Guard(self, PhantomData) }
+    }
+
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         if !self.state.take() {

@@ -7,6 +7,7 @@ use std::{mem, ptr::NonNull, slice};
 use static_assertions::const_assert_eq;
 
 use super::sys::{self, RawDescriptor, RawEndpoint, mca_btl_base_segment_t as Segment};
+use crate::lock::{Guard, Lock};
 use crate::protocol::{Message, wire::Parts};
 
 /// Spare descriptors past this go back to the allocator.
@@ -104,15 +105,24 @@ impl Drop for Descriptor {
     }
 }
 
-/// Spare descriptors, and the memory that they have together.
+/// Spare descriptors, and the memory that they have together. The helper thread never uses it.
 #[derive(Default)]
-pub struct FreeList(Vec<Descriptor>, usize);
+pub struct FreeList(Lock<(Vec<Descriptor>, usize)>);
 
 impl FreeList {
+    #[inline(always)]
+    fn lock(&self) -> Guard<'_, (Vec<Descriptor>, usize)> {
+        // SAFETY: only threads inside Open MPI come here, and no guard outlives a method below.
+        unsafe { self.0.lock_if(sys::uses_threads()) }
+    }
+
     /// A descriptor of `bytes` in its own memory, and then of `data`, which must outlast its send.
     #[inline(always)]
-    pub fn take(&mut self, bytes: usize, data: *const [u8], flags: u32) -> Descriptor {
-        let spare = self.0.pop().inspect(|spare| self.1 -= spare.heap_bytes());
+    pub fn take(&self, bytes: usize, data: *const [u8], flags: u32) -> Descriptor {
+        let spare = {
+            let (spare, spare_bytes) = &mut *self.lock();
+            spare.pop().inspect(|it| *spare_bytes -= it.heap_bytes())
+        };
         let mut it = spare.unwrap_or_else(Descriptor::new);
         if it.memory.len() * 8 < bytes {
             it.memory = vec![0; bytes.div_ceil(8)];
@@ -126,10 +136,11 @@ impl FreeList {
         it
     }
 
-    pub fn give(&mut self, descriptor: Descriptor) {
-        if self.1 < MAX_SPARE_BYTES {
-            self.1 += descriptor.heap_bytes();
-            self.0.push(descriptor);
+    pub fn give(&self, descriptor: Descriptor) {
+        let (spare, spare_bytes) = &mut *self.lock();
+        if *spare_bytes < MAX_SPARE_BYTES {
+            *spare_bytes += descriptor.heap_bytes();
+            spare.push(descriptor);
         }
     }
 }

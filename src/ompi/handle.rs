@@ -6,7 +6,7 @@ use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::purpose::Purpose;
-use super::sys::RawHandle;
+use super::sys::{self, RawHandle};
 use super::yielding::LongMessage;
 use crate::lock::Lock;
 use crate::rcache::{Entry, Keys, pages_of};
@@ -89,14 +89,15 @@ impl Handle {
     }
 }
 
-/// Room for handles, so that a large message allocates nothing.
+/// Room for handles, so that a large message allocates nothing. The helper thread never uses it.
 #[derive(Default)]
 #[expect(clippy::vec_box, reason = "Open MPI holds a handle by its address")]
 pub struct Handles(Lock<Vec<Box<MaybeUninit<Handle>>>>);
 
 impl Handles {
     pub fn lend(&self, handle: Handle) -> *mut RawHandle {
-        let spare = self.0.lock().pop();
+        // SAFETY: only threads inside Open MPI come here, and no guard outlives its method.
+        let spare = unsafe { self.0.lock_if(sys::uses_threads()) }.pop();
         Box::into_raw(Box::write(spare.unwrap_or_else(Box::new_uninit), handle)).cast()
     }
 
@@ -106,7 +107,8 @@ impl Handles {
     pub unsafe fn take_back(&self, raw: *mut RawHandle) -> Handle {
         // SAFETY: by the caller's promise.
         let (handle, room) = unsafe { (raw.cast::<Handle>().read(), Box::from_raw(raw.cast())) };
-        let mut spare = self.0.lock();
+        // SAFETY: as in `lend`.
+        let mut spare = unsafe { self.0.lock_if(sys::uses_threads()) };
         if spare.len() < MAX_SPARE_HANDLES {
             spare.push(room);
         }

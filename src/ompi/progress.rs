@@ -90,7 +90,7 @@ impl State {
         unsafe {
             callback.inspect(|callback| callback(sys::module(), endpoint, raw, status_of(outcome)));
             if is_ours {
-                self.descriptors.lock().give(Descriptor::from_raw(raw));
+                self.descriptors.give(Descriptor::from_raw(raw));
             }
         }
     }

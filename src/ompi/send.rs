@@ -19,13 +19,13 @@ pub unsafe extern "C" fn alloc(
 ) -> *mut RawDescriptor {
     // SAFETY: this is an entry point.
     let state = unsafe { State::get() };
-    let take = || guard(|| state.descriptors.lock().take(bytes, &[], flags).into_raw());
+    let take = || guard(|| state.descriptors.take(bytes, &[], flags).into_raw());
     if bytes <= state.settings.module.max_descriptor_bytes() { take() } else { ptr::null_mut() }
 }
 
 pub unsafe extern "C" fn free(_: *mut Module, raw: *mut RawDescriptor) -> c_int {
     // SAFETY: Open MPI frees only descriptors that it has from this module, and once.
-    guard(|| unsafe { State::get().descriptors.lock().give(Descriptor::from_raw(raw)) });
+    guard(|| unsafe { State::get().descriptors.give(Descriptor::from_raw(raw)) });
     sys::OPAL_SUCCESS
 }
 
@@ -53,9 +53,9 @@ pub unsafe extern "C" fn prepare_src(
         if let Some(data) = may_refer.then(|| unsafe { sys::contiguous_data(convertor) }).flatten()
         {
             let data = ptr::slice_from_raw_parts(data, *size);
-            return state.descriptors.lock().take(reserve, data, flags).into_raw();
+            return state.descriptors.take(reserve, data, flags).into_raw();
         }
-        let mut descriptor = state.descriptors.lock().take(reserve + *size, &[], flags);
+        let mut descriptor = state.descriptors.take(reserve + *size, &[], flags);
         if *size > 0 {
             // SAFETY: the convertor is the caller's, and the descriptor has room for both parts.
             *size = unsafe { sys::glue_pack(convertor, descriptor.memory().add(reserve), *size) };
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn send(
         }
         match state.transport.send(to, tag, descriptor, modex::fetch) {
             None => return sys::OPAL_SUCCESS,
-            Some(sent) if sent.is_ours() => state.descriptors.lock().give(sent),
+            Some(sent) if sent.is_ours() => state.descriptors.give(sent),
             Some(sent) => _ = sent.into_raw(),
         }
         FINISHED

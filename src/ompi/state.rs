@@ -23,7 +23,7 @@ pub struct State {
     pub transport: Transport<Verbs, OpenMpi>,
     pub registrations: Registrations,
     pub yielding: Yielding,
-    pub descriptors: Lock<FreeList>,
+    pub descriptors: FreeList,
     pub on_error: Lock<sys::ErrorFn>,
     /// The processes of other jobs that Open MPI has added, and so holds a reference to.
     pub added: Lock<FxHashSet<EndpointId>>,

@@ -90,6 +90,12 @@ pub fn is_on_accelerator(address: *const c_void) -> bool {
     GLUE_MAJOR >= 5 && unsafe { glue_is_on_accelerator(address) }
 }
 
+/// Open MPI's own free lists take their locks only if this is so. It sets it before a second thread enters.
+pub fn uses_threads() -> bool {
+    // SAFETY: the glue has found the variable, which every Open MPI has.
+    unsafe { *glue_uses_threads }
+}
+
 pub fn runtime() -> GlueRuntime {
     // SAFETY: it only reads variables, and makes do without those that are missing.
     unsafe { glue_runtime() }
