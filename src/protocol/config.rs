@@ -73,7 +73,8 @@ impl Config {
         self.queues.last().map_or(0, |queue| queue.message_bytes)
     }
 
-    /// The longest frame that is written to a ring, if it needs a checksum there.
+    /// The longest frame that is written to a ring, if it needs a checksum there. It only saves time, so
+    /// a budget's inline sends do not check it.
     pub fn max_checksum_bytes(&self) -> usize {
         match self.eager_rdma {
             EagerRdma::On => usize::MAX,

@@ -102,7 +102,7 @@ CASE(flood_a_sleeper_with_gaps) {
     uint64_t(*words)[2 * MAX_WORDS] = filled_buffer(job.count * sizeof *words, 1), got[MAX_WORDS];
     MPI_Request *requests = calloc(job.count, sizeof *requests);
     for (int i = 0; i < job.count; i++) {
-        int count = 2 + i * 13 % (MAX_WORDS - 1);
+        int count = 2 + i * 11 % (MAX_WORDS - 1);
         if (job.rank == 1) {
             MPI_Datatype evens;
             /* Open MPI rewinds these two layouts in different ways. */
