@@ -135,12 +135,13 @@ pub enum Pace {
 }
 
 /// The smallest and the largest size of a job, then its iterations at each pace, or 0 for no job.
-/// Each size must be timed for much longer than the scheduler's slice.
+/// Each size must be timed for much longer than the scheduler's slice. The first one's warm-up must last
+/// a few slices too, since a transport's helper thread may need one to set up a ring.
 const JOBS: [(Kind, u64, u64, u32, u32); 21] = [
     (Rate, 8, 8, 8000, 400),
     (SendRate, 8, 8, 8000, 100),
-    (Latency, 8, 8 * KIB, 10_000, 400),
-    (Latency, 16 * KIB, 128 * KIB, 1500, 100),
+    (Latency, 8, 8 * KIB, 60_000, 400),
+    (Latency, 16 * KIB, 128 * KIB, 30_000, 100),
     (Latency, 256 * KIB, MIB, 300, 16),
     (Bandwidth, 1, 8 * KIB, 600, 25),
     (Bandwidth, 16 * KIB, 128 * KIB, 120, 80),

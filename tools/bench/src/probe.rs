@@ -28,7 +28,7 @@ const STOP: u64 = u64::MAX;
 
 pub struct Probe {
     cpus: [usize; 2],
-    /// Every reading so far, in ascending order.
+    /// The first readings and those around runs, in ascending order.
     readings_ns: Vec<f64>,
 }
 
@@ -57,12 +57,12 @@ impl Probe {
         reading
     }
 
-    /// Waits up to a second for a steady reading, and returns the last.
+    /// Waits up to a second for a steady state, and then reads. Were the wait's own readings kept, they
+    /// would move the reference to whichever state has fewer runs.
     pub fn await_steady_ns(&mut self) -> f64 {
         for _ in 0..PROBES_BEFORE_GIVING_UP {
-            let reading = self.read_ns();
-            if self.is_steady(reading) {
-                return reading;
+            if self.is_steady(crossing_ns(self.cpus)) {
+                break;
             }
             thread::sleep(PAUSE);
         }
@@ -147,6 +147,13 @@ mod tests {
         let ([cpu, _], before) = (choose_cpus().unwrap(), cpus_of_a_child().unwrap());
         assert_eq!(confine([cpu, cpu], cpus_of_a_child).unwrap(), "1\n");
         assert_eq!(cpus_of_a_child().unwrap(), before);
+    }
+
+    #[test]
+    fn waiting_does_not_move_the_reference() {
+        let mut probe = Probe { cpus: choose_cpus().unwrap(), readings_ns: vec![0.001; 3] };
+        probe.await_steady_ns();
+        assert_eq!((probe.readings_ns.len(), probe.reference_ns()), (4, 0.001));
     }
 
     #[test]
