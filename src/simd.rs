@@ -1,6 +1,8 @@
 //! What the compiler does not vectorize well.
 
 type Line = [u8; 64];
+/// Up to 16 bytes, in two registers.
+pub type Words = [u64; 2];
 
 /// The sum of every byte. It takes a quarter of the instructions of the plain form.
 #[cfg(target_arch = "x86_64")]
@@ -20,23 +22,47 @@ pub fn byte_sum(first: Line, others: impl ExactSizeIterator<Item = Line>) -> u32
 }
 
 #[cfg(target_arch = "x86_64")]
+pub use x86_64::byte_sum_of_words;
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+pub fn byte_sum_of_words(words: [Words; 3]) -> u32 {
+    words.into_iter().flatten().flat_map(u64::to_le_bytes).map(u32::from).sum()
+}
+
+#[cfg(target_arch = "x86_64")]
 mod x86_64 {
     use std::{arch::x86_64::*, mem::transmute};
 
-    use super::Line;
+    use super::{Line, Words};
 
     #[inline(always)]
     pub fn sum(lines: impl Iterator<Item = Line>) -> u32 {
         // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
         unsafe {
             let zero = _mm_setzero_si128();
-            let halves = lines.fold(zero, |halves, line| {
+            add_halves(lines.fold(zero, |halves, line| {
                 let [a, b, c, d] =
                     transmute::<Line, [__m128i; 4]>(line).map(|part| _mm_sad_epu8(part, zero));
                 _mm_add_epi32(halves, _mm_add_epi32(_mm_add_epi32(a, b), _mm_add_epi32(c, d)))
-            });
-            _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32::<2>(halves))) as u32
+            }))
         }
+    }
+
+    #[inline(always)]
+    pub fn byte_sum_of_words(words: [Words; 3]) -> u32 {
+        // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
+        unsafe {
+            let [a, b, c] = transmute::<[Words; 3], [__m128i; 3]>(words)
+                .map(|part| _mm_sad_epu8(part, _mm_setzero_si128()));
+            add_halves(_mm_add_epi32(_mm_add_epi32(a, c), b))
+        }
+    }
+
+    #[inline(always)]
+    fn add_halves(halves: __m128i) -> u32 {
+        // SAFETY: every x86-64 has SSE2.
+        unsafe { _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32::<2>(halves))) as u32 }
     }
 
     #[inline(never)]

@@ -84,11 +84,6 @@ impl<F: Fabric> FastPath<F> {
 
         let sequence = budget.sequence;
         (budget.sends, budget.sequence) = (budget.sends - 1, sequence.wrapping_add(1));
-        if budget.ring.as_ref().is_some_and(RingWriter::has_checksum) {
-            record::zero_last_line(frame, bytes);
-        }
-        Chunk::label(frame, bytes, budget.ring.is_some());
-        frame.write_parts(PAYLOAD_OFFSET, parts);
         let header = Header { sequence, tag, credits: Credits::NONE };
         let post = |operation, bytes: &[u8]| {
             let data = Data::Inline(bytes);
@@ -96,10 +91,13 @@ impl<F: Fabric> FastPath<F> {
         };
         let outcome = match &mut budget.ring {
             Some(ring) => {
-                let range = record::seal(frame, bytes, header, ring.has_checksum());
+                let range = record::write(frame, parts, header, ring.has_checksum());
+                Chunk::label(frame, bytes, true);
                 post(Operation::Write(ring.advance(bytes).plus(range.start)), &frame[range])
             }
             None => {
+                Chunk::label(frame, bytes, false);
+                frame.write_parts(PAYLOAD_OFFSET, parts);
                 let range = header.seal(frame, bytes);
                 post(Operation::Send, &frame[range])
             }

@@ -6,10 +6,10 @@
 //! of every later byte. A byte that has yet to land reads as zero, which can only lower the sum or
 //! the checksum, so the two match for a whole record and for no part of one.
 
-use std::ops::Range;
+use std::{hint::cold_path, ops::Range};
 
-use super::{Bytes, frame::*};
-use crate::simd::byte_sum;
+use super::{Bytes, Parts, bytes_in, frame::*};
+use crate::simd::{Words, byte_sum, byte_sum_of_words};
 
 const CHECKSUM_OFFSET: usize = 2;
 const LENGTH_OFFSET: usize = 6;
@@ -32,10 +32,53 @@ fn checksum(memory: &(impl Bytes + ?Sized), start: usize, payload_bytes: usize) 
     !(payload_bytes as u32 + byte_sum(first, memory.lines(start + CACHE_LINE_BYTES, others)))
 }
 
-/// A checksum covers whole cache lines, so this comes before the payload is written.
-pub fn zero_last_line(memory: &mut [u8], payload_bytes: usize) {
-    let start = (PAYLOAD_OFFSET + payload_bytes + HEADER_BYTES - 1) & !(CACHE_LINE_BYTES - 1);
-    memory[start..][..CACHE_LINE_BYTES].fill(0);
+/// Up to 16 bytes, followed by zeroes.
+#[inline(always)]
+fn words_of(bytes: &[u8]) -> Option<Words> {
+    let length = bytes.len();
+    if let 8..=16 = length {
+        let [first, last] = [0, length - 8].map(|at| u64::from_le_bytes(bytes.array(at)));
+        return Some([first, last.unbounded_shr(8 * (16 - length) as u32)]);
+    }
+    cold_path();
+    let half_at = |at: usize| u64::from(u32::from_le_bytes(bytes.array(at))) << (8 * at);
+    let byte_at = |at: usize| u64::from(bytes[at]) << (8 * at);
+    match length {
+        0 => Some([0, 0]),
+        1..4 => Some([byte_at(0) | byte_at(length / 2) | byte_at(length - 1), 0]),
+        4..8 => Some([half_at(0) | half_at(length - 4), 0]),
+        _ => None,
+    }
+}
+
+/// Makes a record of a message, and returns what to write. `memory` has whole cache lines.
+///
+/// The shortest are summed on their way in, since a load of what several stores have just written
+/// waits until they reach the cache.
+#[inline(always)]
+pub fn write(
+    memory: &mut [u8],
+    parts: Parts<'_>,
+    header: Header,
+    has_checksum: bool,
+) -> Range<usize> {
+    let bytes = bytes_in(parts);
+    if has_checksum && let (Some(first), Some(second)) = (words_of(parts[0]), words_of(parts[1])) {
+        for (at, [low, high]) in [(0, first), (parts[0].len(), second)] {
+            memory.write(PAYLOAD_OFFSET + at, &low.to_le_bytes());
+            memory.write(PAYLOAD_OFFSET + at + 8, &high.to_le_bytes());
+        }
+        let end = seal(memory, bytes, header, false).end;
+        let footer = [u32::from_le_bytes(header.encode()).into(), 0];
+        let checksum = !(bytes as u32 + byte_sum_of_words([first, second, footer]));
+        memory.write(CHECKSUM_OFFSET, &checksum.to_le_bytes());
+        return CHECKSUM_OFFSET..end;
+    }
+    if has_checksum {
+        memory[stride_bytes(bytes) - CACHE_LINE_BYTES..][..CACHE_LINE_BYTES].fill(0);
+    }
+    memory.write_parts(PAYLOAD_OFFSET, parts);
+    seal(memory, bytes, header, has_checksum)
 }
 
 /// Makes a record of the payload in `memory`, and returns what to write. The rest of the record's
