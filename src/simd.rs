@@ -1,74 +1,106 @@
-//! What the compiler does not vectorize well.
+//! What the compiler does not vectorize well: the sum of many bytes.
 
 type Line = [u8; 64];
 /// Up to 16 bytes, in two registers.
 pub type Words = [u64; 2];
 
-/// The sum of every byte. It takes a quarter of the instructions of the plain form.
+#[cfg(not(target_arch = "x86_64"))]
+pub use portable::*;
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub fn byte_sum(first: Line, others: impl ExactSizeIterator<Item = Line>) -> u32 {
-    if others.len() == 0 {
-        return x86_64::sum([first].into_iter());
+pub use x86_64::*;
+
+#[cfg(any(test, not(target_arch = "x86_64")))]
+mod portable {
+    use super::{Line, Words};
+
+    #[derive(Default)]
+    pub struct ByteSum(u32);
+
+    impl ByteSum {
+        #[inline(always)]
+        pub fn add(&mut self, words: Words) {
+            self.0 += words.into_iter().flat_map(u64::to_le_bytes).map(u32::from).sum::<u32>();
+        }
+
+        #[inline(always)]
+        pub fn total(self) -> u32 {
+            self.0
+        }
     }
-    std::hint::cold_path();
-    x86_64::sum([first].into_iter()) + x86_64::long_sum(others)
+
+    #[inline(always)]
+    pub fn byte_sum(first: Line, others: impl ExactSizeIterator<Item = Line>) -> u32 {
+        others.chain([first]).map(|line| line.into_iter().map(u32::from).sum::<u32>()).sum()
+    }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-#[inline(always)]
-pub fn byte_sum(first: Line, others: impl ExactSizeIterator<Item = Line>) -> u32 {
-    others.chain([first]).map(|line| line.into_iter().map(u32::from).sum::<u32>()).sum()
-}
-
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::byte_sum_of_words;
-
-#[cfg(not(target_arch = "x86_64"))]
-#[inline(always)]
-pub fn byte_sum_of_words(words: [Words; 3]) -> u32 {
-    words.into_iter().flatten().flat_map(u64::to_le_bytes).map(u32::from).sum()
-}
-
+/// It takes a quarter of the instructions of the portable form.
 #[cfg(target_arch = "x86_64")]
 mod x86_64 {
-    use std::{arch::x86_64::*, mem::transmute};
+    use std::{arch::x86_64::*, hint::cold_path, mem::transmute};
 
     use super::{Line, Words};
 
-    #[inline(always)]
-    pub fn sum(lines: impl Iterator<Item = Line>) -> u32 {
-        // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
-        unsafe {
-            let zero = _mm_setzero_si128();
-            add_halves(lines.fold(zero, |halves, line| {
-                let [a, b, c, d] =
-                    transmute::<Line, [__m128i; 4]>(line).map(|part| _mm_sad_epu8(part, zero));
-                _mm_add_epi32(halves, _mm_add_epi32(_mm_add_epi32(a, b), _mm_add_epi32(c, d)))
-            }))
+    /// Fewer are summed before AVX2 has repaid its calls.
+    const MIN_AVX2_LINES: usize = 3;
+
+    /// One sum for each word.
+    pub struct ByteSum(__m128i);
+
+    impl Default for ByteSum {
+        #[inline(always)]
+        fn default() -> Self {
+            // SAFETY: every x86-64 has SSE2.
+            Self(unsafe { _mm_setzero_si128() })
+        }
+    }
+
+    impl ByteSum {
+        #[inline(always)]
+        pub fn add(&mut self, words: Words) {
+            // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
+            self.0 = unsafe {
+                let sums = _mm_sad_epu8(transmute::<Words, __m128i>(words), _mm_setzero_si128());
+                _mm_add_epi32(self.0, sums)
+            };
+        }
+
+        #[inline(always)]
+        fn add_line(&mut self, line: Line) {
+            let parts: [Words; 4] = zerocopy::transmute!(line);
+            parts.into_iter().for_each(|words| self.add(words));
+        }
+
+        #[inline(always)]
+        pub fn total(self) -> u32 {
+            // SAFETY: every x86-64 has SSE2.
+            unsafe {
+                _mm_cvtsi128_si32(_mm_add_epi32(self.0, _mm_shuffle_epi32::<2>(self.0))) as u32
+            }
         }
     }
 
     #[inline(always)]
-    pub fn byte_sum_of_words(words: [Words; 3]) -> u32 {
-        // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
-        unsafe {
-            let [a, b, c] = transmute::<[Words; 3], [__m128i; 3]>(words)
-                .map(|part| _mm_sad_epu8(part, _mm_setzero_si128()));
-            add_halves(_mm_add_epi32(_mm_add_epi32(a, c), b))
+    pub fn byte_sum(first: Line, others: impl ExactSizeIterator<Item = Line>) -> u32 {
+        if others.len() == 0 {
+            return sum_by_sse2([first].into_iter());
         }
+        cold_path();
+        sum_by_sse2([first].into_iter()) + long_sum(others)
     }
 
     #[inline(always)]
-    fn add_halves(halves: __m128i) -> u32 {
-        // SAFETY: every x86-64 has SSE2.
-        unsafe { _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32::<2>(halves))) as u32 }
+    pub(super) fn sum_by_sse2(lines: impl Iterator<Item = Line>) -> u32 {
+        let mut sum = ByteSum::default();
+        lines.for_each(|line| sum.add_line(line));
+        sum.total()
     }
 
     #[inline(never)]
-    pub fn long_sum(lines: impl Iterator<Item = Line>) -> u32 {
+    fn long_sum(lines: impl ExactSizeIterator<Item = Line>) -> u32 {
+        let uses_avx2 = lines.len() >= MIN_AVX2_LINES && is_x86_feature_detected!("avx2");
         // SAFETY: the CPU has AVX2.
-        if is_x86_feature_detected!("avx2") { unsafe { sum_by_avx2(lines) } } else { sum(lines) }
+        if uses_avx2 { unsafe { sum_by_avx2(lines) } } else { sum_by_sse2(lines) }
     }
 
     #[target_feature(enable = "avx2")]
@@ -88,17 +120,35 @@ mod x86_64 {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn every_byte_counts_once() {
         let counting = std::array::from_fn(|index| index as u8);
-        assert_eq!(super::byte_sum(counting, [].into_iter()), 2016);
-        assert_eq!(super::byte_sum([0; 64], [counting; 3].into_iter()), 3 * 2016);
-        assert_eq!(super::byte_sum(counting, [[255; 64]; 512].into_iter()), 2016 + 255 * 32768);
+        for byte_sum in [byte_sum, portable::byte_sum] {
+            for lines in 0..5 {
+                assert_eq!(
+                    byte_sum([0; 64], vec![counting; lines].into_iter()),
+                    lines as u32 * 2016
+                );
+            }
+            assert_eq!(byte_sum(counting, vec![[255; 64]; 512].into_iter()), 2016 + 255 * 32768);
+        }
+    }
+
+    #[test]
+    fn so_does_every_byte_of_a_word() {
+        let (mut sum, mut portable) = (ByteSum::default(), portable::ByteSum::default());
+        for words in [[u64::MAX, 0x0807_0605_0403_0201], [1 << 63, u64::MAX]] {
+            sum.add(words);
+            portable.add(words);
+        }
+        assert_eq!([sum.total(), portable.total()], [16 * 255 + 36 + 128; 2]);
     }
 
     #[test]
     #[cfg(target_arch = "x86_64")]
     fn a_cpu_without_avx2_gets_the_same_sum() {
-        assert_eq!(super::x86_64::sum([[255; 64]; 512].into_iter()), 255 * 32768);
+        assert_eq!(x86_64::sum_by_sse2([[255; 64]; 512].into_iter()), 255 * 32768);
     }
 }

@@ -6,9 +6,10 @@ use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::purpose::Purpose;
+use super::refusals::Request;
 use super::sys::{self, RawHandle};
 use super::yielding::LongMessage;
-use crate::lock::Lock;
+use crate::lock::{Guard, Lock};
 use crate::rcache::{Entry, Keys, pages_of};
 
 /// The pages that a window keeps registered for [`Handle::own_word`].
@@ -43,7 +44,7 @@ pub struct Handle {
     pub purpose: Purpose,
     pub address: usize,
     pub entry: Arc<Entry>,
-    pub long_message: Option<LongMessage>,
+    _long_message: Option<LongMessage>,
     /// Empty unless the buffer is on an accelerator.
     host_copy: Vec<u8>,
     own_pages: Lock<VecDeque<(usize, Arc<Entry>)>>,
@@ -51,11 +52,16 @@ pub struct Handle {
 const_assert_eq!(memoffset::offset_of!(Handle, public), 0);
 
 impl Handle {
-    /// `host_copy` is what has been registered, if `address` itself has not.
-    pub fn new(purpose: Purpose, address: usize, entry: Arc<Entry>, host_copy: Vec<u8>) -> Self {
+    /// `host_copy` is what has been registered, if the request's address has not.
+    pub fn new(
+        request: Request,
+        entry: Arc<Entry>,
+        host_copy: Vec<u8>,
+        long_message: Option<LongMessage>,
+    ) -> Self {
         let public = Public { keys: entry.remote_keys, max_put_bytes: u64::MAX };
-        let (long_message, own_pages) = Default::default();
-        Self { public, purpose, address, entry, long_message, host_copy, own_pages }
+        let (Request { purpose, address, .. }, own_pages) = (request, Lock::default());
+        Self { public, purpose, address, entry, _long_message: long_message, host_copy, own_pages }
     }
 
     /// # Safety
@@ -89,29 +95,39 @@ impl Handle {
     }
 }
 
+/// Open MPI holds a handle by its address.
+type Room = Box<MaybeUninit<Handle>>;
+
 /// Room for handles, so that a large message allocates nothing. The helper thread never uses it.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "Open MPI holds a handle by its address")]
-pub struct Handles(Lock<Vec<Box<MaybeUninit<Handle>>>>);
+pub struct Handles(Lock<Vec<Room>>);
 
 impl Handles {
-    pub fn lend(&self, handle: Handle) -> *mut RawHandle {
-        // SAFETY: only threads inside Open MPI come here, and no guard outlives its method.
-        let spare = unsafe { self.0.lock_if(sys::uses_threads()) }.pop();
-        Box::into_raw(Box::write(spare.unwrap_or_else(Box::new_uninit), handle)).cast()
+    #[inline(always)]
+    fn lock(&self) -> Guard<'_, Vec<Room>> {
+        // SAFETY: only threads inside Open MPI come here, and no guard outlives a method below.
+        unsafe { self.0.lock_if(sys::uses_threads()) }
+    }
+
+    /// The handle is made where it stays, since a move would wait for its stores.
+    #[inline(always)]
+    pub fn lend(&self, handle: impl FnOnce() -> Handle) -> *mut RawHandle {
+        let spare = self.lock().pop();
+        Box::into_raw(Box::write(spare.unwrap_or_else(Box::new_uninit), handle())).cast()
     }
 
     /// # Safety
     ///
     /// `raw` came from [`lend`](Self::lend), and Open MPI is giving it back.
-    pub unsafe fn take_back(&self, raw: *mut RawHandle) -> Handle {
+    pub unsafe fn take_back(&self, raw: *mut RawHandle) {
         // SAFETY: by the caller's promise.
-        let (handle, room) = unsafe { (raw.cast::<Handle>().read(), Box::from_raw(raw.cast())) };
-        // SAFETY: as in `lend`.
-        let mut spare = unsafe { self.0.lock_if(sys::uses_threads()) };
+        let room = unsafe {
+            raw.cast::<Handle>().drop_in_place();
+            Box::from_raw(raw.cast())
+        };
+        let mut spare = self.lock();
         if spare.len() < MAX_SPARE_HANDLES {
             spare.push(room);
         }
-        handle
     }
 }

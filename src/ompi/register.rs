@@ -39,26 +39,28 @@ pub unsafe extern "C" fn register_mem(
             }
             _ => false,
         };
-        let handle = if must_copy { None } else { state.register(request, is_on_accelerator) };
-        let Some(mut handle) = handle else { return ptr::null_mut() };
-        handle.long_message = state.yielding.note_registration(request.purpose, bytes);
-        state.registrations.handles.lend(handle)
+        let granted = if must_copy { None } else { state.register(request, is_on_accelerator) };
+        let Some((entry, host_copy)) = granted else { return ptr::null_mut() };
+        let long_message = state.yielding.note_registration(request.purpose, bytes);
+        state.registrations.handles.lend(|| Handle::new(request, entry, host_copy, long_message))
     })
 }
 
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, raw: *mut RawHandle) -> c_int {
-    guard(|| {
-        // SAFETY: this is an entry point, and Open MPI gives back each handle once.
-        let handle = unsafe { State::get().registrations.handles.take_back(raw) };
-        if handle.purpose == Purpose::Window {
-            staging::note_released(handle.address);
+    // SAFETY: this is an entry point, and Open MPI gives back each handle once.
+    guard(|| unsafe {
+        if let Some(window) = Handle::from_raw(raw).filter(|it| it.purpose == Purpose::Window) {
+            staging::note_released(window.address);
         }
+        State::get().registrations.handles.take_back(raw);
     });
     sys::OPAL_SUCCESS
 }
 
 impl State {
-    fn register(&self, request: Request, is_on_accelerator: bool) -> Option<Handle> {
+    /// Gives the host's copy too, which is what it registers if the buffer is on an accelerator.
+    #[inline(always)]
+    fn register(&self, request: Request, is_on_accelerator: bool) -> Option<(Arc<Entry>, Vec<u8>)> {
         let mut copy = vec![0; if is_on_accelerator { request.bytes } else { 0 }];
         let address = if copy.is_empty() { request.address } else { copy.as_mut_ptr() as usize };
         let entry = loop {
@@ -74,7 +76,7 @@ impl State {
             progress::progress();
         };
         refusals::note_grant();
-        Some(Handle::new(request.purpose, request.address, entry, copy))
+        Some((entry, copy))
     }
 
     /// Registers a word of a window that is mapped into this process, for as long as the result is

@@ -6,10 +6,10 @@
 //! of every later byte. A byte that has yet to land reads as zero, which can only lower the sum or
 //! the checksum, so the two match for a whole record and for no part of one.
 
-use std::{hint::cold_path, ops::Range};
+use std::ops::Range;
 
 use super::{Bytes, Parts, bytes_in, frame::*};
-use crate::simd::{Words, byte_sum, byte_sum_of_words};
+use crate::simd::{ByteSum, Words, byte_sum};
 
 const CHECKSUM_OFFSET: usize = 2;
 const LENGTH_OFFSET: usize = 6;
@@ -32,29 +32,50 @@ fn checksum(memory: &(impl Bytes + ?Sized), start: usize, payload_bytes: usize) 
     !(payload_bytes as u32 + byte_sum(first, memory.lines(start + CACHE_LINE_BYTES, others)))
 }
 
-/// Up to 16 bytes, followed by zeroes.
+/// Under 16 bytes, followed by zeroes.
 #[inline(always)]
-fn words_of(bytes: &[u8]) -> Option<Words> {
+fn words_of(bytes: &[u8]) -> Words {
     let length = bytes.len();
-    if let 8..=16 = length {
+    if length >= 8 {
         let [first, last] = [0, length - 8].map(|at| u64::from_le_bytes(bytes.array(at)));
-        return Some([first, last.unbounded_shr(8 * (16 - length) as u32)]);
+        return [first, last >> 8 >> (8 * (15 - length))];
     }
-    cold_path();
     let half_at = |at: usize| u64::from(u32::from_le_bytes(bytes.array(at))) << (8 * at);
     let byte_at = |at: usize| u64::from(bytes[at]) << (8 * at);
     match length {
-        0 => Some([0, 0]),
-        1..4 => Some([byte_at(0) | byte_at(length / 2) | byte_at(length - 1), 0]),
-        4..8 => Some([half_at(0) | half_at(length - 4), 0]),
-        _ => None,
+        0 => [0, 0],
+        1..4 => [byte_at(0) | byte_at(length / 2) | byte_at(length - 1), 0],
+        _ => [half_at(0) | half_at(length - 4), 0],
     }
 }
 
-/// Makes a record of a message, and returns what to write. `memory` has whole cache lines.
+/// What it sums is what it stores, even if a program changes its data meanwhile.
+#[inline(always)]
+fn store_and_sum(memory: &mut [u8], offset: usize, words: Words, sum: &mut ByteSum) {
+    memory.write(offset, &words[0].to_le_bytes());
+    memory.write(offset + 8, &words[1].to_le_bytes());
+    sum.add(words);
+}
+
+/// It may zero the next 16 bytes.
+#[inline(always)]
+fn copy_and_sum(memory: &mut [u8], mut offset: usize, bytes: &[u8], sum: &mut ByteSum) {
+    // ob1's header and the shortest data need no loop.
+    if let 8..16 = bytes.len() {
+        return store_and_sum(memory, offset, words_of(bytes), sum);
+    }
+    let (whole, rest) = bytes.as_chunks::<16>();
+    for bytes in whole {
+        store_and_sum(memory, offset, [0, 8].map(|at| u64::from_le_bytes(bytes.array(at))), sum);
+        offset += 16;
+    }
+    store_and_sum(memory, offset, words_of(rest), sum);
+}
+
+/// Makes a record of a message, and returns what to write. `memory` has 12 bytes to spare.
 ///
-/// The shortest are summed on their way in, since a load of what several stores have just written
-/// waits until they reach the cache.
+/// The bytes are summed on their way in, since a load of what several stores have just written waits
+/// until they reach the cache.
 #[inline(always)]
 pub fn write(
     memory: &mut [u8],
@@ -63,22 +84,17 @@ pub fn write(
     has_checksum: bool,
 ) -> Range<usize> {
     let bytes = bytes_in(parts);
-    if has_checksum && let (Some(first), Some(second)) = (words_of(parts[0]), words_of(parts[1])) {
-        for (at, [low, high]) in [(0, first), (parts[0].len(), second)] {
-            memory.write(PAYLOAD_OFFSET + at, &low.to_le_bytes());
-            memory.write(PAYLOAD_OFFSET + at + 8, &high.to_le_bytes());
-        }
-        let end = seal(memory, bytes, header, false).end;
-        let footer = [u32::from_le_bytes(header.encode()).into(), 0];
-        let checksum = !(bytes as u32 + byte_sum_of_words([first, second, footer]));
-        memory.write(CHECKSUM_OFFSET, &checksum.to_le_bytes());
-        return CHECKSUM_OFFSET..end;
+    if !has_checksum {
+        memory.write_parts(PAYLOAD_OFFSET, parts);
+        return seal(memory, bytes, header, false);
     }
-    if has_checksum {
-        memory[stride_bytes(bytes) - CACHE_LINE_BYTES..][..CACHE_LINE_BYTES].fill(0);
-    }
-    memory.write_parts(PAYLOAD_OFFSET, parts);
-    seal(memory, bytes, header, has_checksum)
+    let mut sum = ByteSum::default();
+    sum.add([u32::from_le_bytes(header.encode()).into(), 0]);
+    copy_and_sum(memory, PAYLOAD_OFFSET, parts[0], &mut sum);
+    copy_and_sum(memory, PAYLOAD_OFFSET + parts[0].len(), parts[1], &mut sum);
+    let end = seal(memory, bytes, header, false).end;
+    memory.write(CHECKSUM_OFFSET, &(!(bytes as u32 + sum.total())).to_le_bytes());
+    CHECKSUM_OFFSET..end
 }
 
 /// Makes a record of the payload in `memory`, and returns what to write. The rest of the record's
