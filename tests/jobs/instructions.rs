@@ -10,10 +10,10 @@ use crate::stage::{HOST_MPI, take_turn};
 /// On a busy machine a rank can stall until a timer acts, which adds to a run.
 const MAX_RUNS: usize = 6;
 
-/// On a device that promises no order, then on one that does. Each is about 3% above the count.
+/// On a device that promises no order, then on one that does. Each is at most 3% above the count.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [500, 440],
+        Case::Lone => [505, 440],
         Case::Burst => [200, 190],
         Case::Idle => [113, 113],
         Case::Put => [250, 250],

@@ -11,6 +11,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         if is_short && let Some(fast_path) = to.fast_path.get() {
             let mut fast_path = fast_path.lock();
             if let Some(held) = fast_path.held() {
+                // Leaving a frame in a send buffer to the next function keeps this one short.
                 if !held.is_in_buffer() && held.push(tag, parts) {
                     return true;
                 }
