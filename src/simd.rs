@@ -18,8 +18,10 @@ mod portable {
 
     impl ByteSum {
         #[inline(always)]
-        pub fn add(&mut self, words: Words) {
-            self.0 += words.into_iter().flat_map(u64::to_le_bytes).map(u32::from).sum::<u32>();
+        pub fn add(&mut self, words: Words) -> [u8; 16] {
+            let bytes: [u8; 16] = zerocopy::transmute!(std::hint::black_box(words).map(u64::to_le));
+            self.0 += bytes.into_iter().map(u32::from).sum::<u32>();
+            bytes
         }
 
         #[inline(always)]
@@ -37,7 +39,7 @@ mod portable {
 /// It takes a quarter of the instructions of the portable form.
 #[cfg(target_arch = "x86_64")]
 mod x86_64 {
-    use std::{arch::x86_64::*, hint::cold_path, mem::transmute};
+    use std::{arch::asm, arch::x86_64::*, hint::cold_path, mem::transmute};
 
     use super::{Line, Words};
 
@@ -56,19 +58,29 @@ mod x86_64 {
     }
 
     impl ByteSum {
+        /// Gives the bytes that it has summed. The compiler cannot load those from their source again.
         #[inline(always)]
-        pub fn add(&mut self, words: Words) {
-            // SAFETY: every x86-64 has SSE2, and any bytes make a vector.
-            self.0 = unsafe {
-                let sums = _mm_sad_epu8(transmute::<Words, __m128i>(words), _mm_setzero_si128());
-                _mm_add_epi32(self.0, sums)
-            };
+        pub fn add(&mut self, words: Words) -> [u8; 16] {
+            // SAFETY: any bytes make a vector, and the assembly has no instruction.
+            unsafe {
+                let mut vector = transmute::<Words, __m128i>(words);
+                asm!("/* {} */", inout(xmm_reg) vector, options(pure, nomem, nostack, preserves_flags));
+                self.add_vector(vector);
+                transmute::<__m128i, [u8; 16]>(vector)
+            }
+        }
+
+        #[inline(always)]
+        fn add_vector(&mut self, vector: __m128i) {
+            // SAFETY: every x86-64 has SSE2.
+            self.0 = unsafe { _mm_add_epi32(self.0, _mm_sad_epu8(vector, _mm_setzero_si128())) };
         }
 
         #[inline(always)]
         fn add_line(&mut self, line: Line) {
-            let parts: [Words; 4] = zerocopy::transmute!(line);
-            parts.into_iter().for_each(|words| self.add(words));
+            // SAFETY: any bytes make a vector.
+            let vectors = unsafe { transmute::<Line, [__m128i; 4]>(line) };
+            vectors.into_iter().for_each(|vector| self.add_vector(vector));
         }
 
         #[inline(always)]
@@ -128,8 +140,8 @@ mod tests {
         for byte_sum in [byte_sum, portable::byte_sum] {
             for lines in 0..5 {
                 assert_eq!(
-                    byte_sum([0; 64], vec![counting; lines].into_iter()),
-                    lines as u32 * 2016
+                    byte_sum(counting, vec![counting; lines].into_iter()),
+                    (1 + lines as u32) * 2016
                 );
             }
             assert_eq!(byte_sum(counting, vec![[255; 64]; 512].into_iter()), 2016 + 255 * 32768);
@@ -140,8 +152,8 @@ mod tests {
     fn so_does_every_byte_of_a_word() {
         let (mut sum, mut portable) = (ByteSum::default(), portable::ByteSum::default());
         for words in [[u64::MAX, 0x0807_0605_0403_0201], [1 << 63, u64::MAX]] {
-            sum.add(words);
-            portable.add(words);
+            let bytes = words.map(u64::to_le_bytes);
+            assert_eq!([sum.add(words), portable.add(words)], [bytes.as_flattened(); 2]);
         }
         assert_eq!([sum.total(), portable.total()], [16 * 255 + 36 + 128; 2]);
     }

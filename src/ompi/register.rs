@@ -47,10 +47,10 @@ pub unsafe extern "C" fn register_mem(
 }
 
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, raw: *mut RawHandle) -> c_int {
-    // SAFETY: this is an entry point, and Open MPI gives back each handle once.
+    // SAFETY: this is an entry point, and Open MPI gives back each handle once, and never null.
     guard(|| unsafe {
-        if let Some(window) = Handle::from_raw(raw).filter(|it| it.purpose == Purpose::Window) {
-            staging::note_released(window.address);
+        if let Handle { purpose: Purpose::Window, address, .. } = *raw.cast::<Handle>() {
+            staging::note_released(address);
         }
         State::get().registrations.handles.take_back(raw);
     });

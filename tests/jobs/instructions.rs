@@ -10,7 +10,7 @@ use crate::stage::{HOST_MPI, take_turn};
 /// On a busy machine a rank can stall until a timer acts, which adds to a run.
 const MAX_RUNS: usize = 6;
 
-/// On a device that promises no order, then on one that does. Each is at most 3% above the count.
+/// On a device that promises no order, then on one that does. Each is a few percent above the count at most.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
         Case::Lone => [505, 440],

@@ -52,9 +52,7 @@ fn words_of(bytes: &[u8]) -> Words {
 /// What it sums is what it stores, even if a program changes its data meanwhile.
 #[inline(always)]
 fn store_and_sum(memory: &mut [u8], offset: usize, words: Words, sum: &mut ByteSum) {
-    memory.write(offset, &words[0].to_le_bytes());
-    memory.write(offset + 8, &words[1].to_le_bytes());
-    sum.add(words);
+    memory[offset..][..16].copy_from_slice(&sum.add(words));
 }
 
 /// It may zero the next 16 bytes.
@@ -72,7 +70,7 @@ fn copy_and_sum(memory: &mut [u8], mut offset: usize, bytes: &[u8], sum: &mut By
     store_and_sum(memory, offset, words_of(rest), sum);
 }
 
-/// Makes a record of a message, and returns what to write. `memory` has 12 bytes to spare.
+/// Makes a record of a message, and returns what to write. `memory` has 12 bytes past the footer.
 ///
 /// The bytes are summed on their way in, since a load of what several stores have just written waits
 /// until they reach the cache.

@@ -196,11 +196,12 @@ fn written(records: &[(Header, Vec<u8>)], has_checksum: bool) -> Vec<u8> {
 #[test]
 fn a_record_that_is_written_over_old_bytes_equals_one_that_is_sealed_on_zeroes() {
     let header = Header { sequence: 0xfedc, tag: 0xba, credits: Credits::NONE };
-    let noise: Vec<u8> = (128..=255).collect();
+    let noise: Vec<u8> = (1..=255).rev().cycle().take(512).collect();
     for (has_checksum, first, second) in [false, true].into_iter().flat_map(|it| {
-        (0..20).flat_map(move |first| (0..80).map(move |second| (it, first, second)))
+        (0..80).flat_map(move |first| (0..176).map(move |second| (it, first, second)))
     }) {
-        let (payload, mut old) = (&noise[..first + second], [0x55; 128]);
+        let payload = &noise[..first + second];
+        let mut old = vec![0x55; PAYLOAD_OFFSET + payload.len() + frame::HEADER_BYTES + 12];
         let range = record::write(&mut old, payload.split_at(first).into(), header, has_checksum);
         let sealed = written(&[(header, payload.into())], has_checksum);
         assert_eq!(old[range.clone()], sealed[range.clone()], "{first} and {second}");
