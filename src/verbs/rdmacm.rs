@@ -27,6 +27,10 @@ use crate::protocol::wire::modex::{Link, Port};
 /// Requests that may wait for an answer. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 1 << 16;
 
+/// rdma_cm picks a free port at random from a table of its own. Soft-iWARP then needs the same one of
+/// TCP, where any program may have it.
+const MAX_LISTEN_TRIES: usize = 256;
+
 /// For finding an address or a route: long enough to outlast a brief outage.
 const RESOLVE_TIMEOUT_MS: i32 = 10_000;
 
@@ -274,6 +278,17 @@ impl Manager {
 
     /// Listens on the rail's address, and says on which port.
     pub fn listen(&mut self, rail: &Arc<Rail>) -> Result<u16, Unusable> {
+        let further_tries = if rail.options.listen_port == 0 { MAX_LISTEN_TRIES - 1 } else { 0 };
+        for _ in 0..further_tries {
+            match self.try_listen(rail) {
+                Err(Unusable::Device(DeviceError { errno: libc::EADDRINUSE, .. })) => {}
+                outcome => return outcome,
+            }
+        }
+        self.try_listen(rail)
+    }
+
+    fn try_listen(&mut self, rail: &Arc<Rail>) -> Result<u16, Unusable> {
         let role = Lock::new(Role::Listening);
         let id = Id::new(&self.channel, State { rail: Arc::clone(rail), role, queue_pair: None })?;
         let mut address =

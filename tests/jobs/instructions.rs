@@ -13,7 +13,7 @@ const MAX_RUNS: usize = 6;
 /// On a device that promises no order, then on one that does. Each is a few percent above the count at most.
 fn budgets(case: Case) -> [u64; 2] {
     match case {
-        Case::Lone => [505, 440],
+        Case::Lone => [500, 440],
         Case::Burst => [200, 190],
         Case::Idle => [113, 113],
         Case::Put => [250, 250],

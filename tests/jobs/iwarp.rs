@@ -1,8 +1,8 @@
 //! iWARP between two hosts, where TCP carries the packets and does no timing out of its own.
 
-use bed::Driver;
+use bed::{Driver, Guests, Host};
 
-use crate::network::{Held, Network, assert_stopped_saying};
+use crate::network::{Held, Network, assert_stopped_saying, boot};
 use crate::one_sided::ATOMICS;
 use crate::outages::{
     EXCHANGE, outwait_a_computing_peer, survive_three_seconds_without_packets, within,
@@ -106,4 +106,22 @@ fn a_second_port_that_dies_under_a_transfer_is_an_error_if_recovery_is_off() {
     let output = job.output();
     network.on_both("tc qdisc delete dev net1 root");
     assert_stopped_saying(&output, &["siw1:1 (198.18.1.1,", "stopped answering probes"]);
+}
+
+#[test]
+#[ignore = "boots a guest of its own"]
+fn a_rank_listens_though_tcp_has_half_of_the_port_numbers() {
+    let bed = boot(&Guests { driver: Driver::Siw, cpus: 1, ..Guests::one() });
+    let hold = "import os, signal, socket
+held = [socket.create_server(('', port)) for port in range(40000, 40400, 2)]
+if os.fork() == 0:
+    os.setsid()
+    signal.pause()";
+    let range = "echo 40000 40399 >/proc/sys/net/ipv4/ip_local_port_range";
+    let hold = format!("python3 -S -c {} </dev/null >/dev/null 2>&1", shell_words::quote(hold));
+    bed.shell(Host::First, &format!("{range}\n{hold}")).unwrap();
+    let cases = Cases::new("count=2 largest=1000 alltoall").ranks(6).set("require=1");
+    let cases = cases.mca("mpi_yield_when_idle", 1);
+    let _turn = take_turn();
+    cases.verify(cases.job.run(&bed).unwrap());
 }
