@@ -14,7 +14,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     settings.warnings.iter().for_each(|warning| report::warn_once_per_host(warning));
     describe_settings(&settings);
     let (verbs, survey) = Verbs::open(&settings.ports);
-    describe_ports(&survey, &settings);
+    describe_ports(&survey);
     let Some(verbs) = verbs else {
         let (reason, is_news) = why_no_port(&survey);
         return step_aside(&reason, is_news, &settings);
@@ -33,6 +33,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         Err(fault) => return step_aside(&format!("{fault}. {}", fault.remedy()), true, &settings),
     };
 
+    warn_of_missing_ports(&survey, &settings);
     let plan = transport.plan();
     report::verbose(|| {
         let queues = settings::receive_queues_text(&plan.config.queues);
@@ -82,7 +83,7 @@ fn describe_settings(settings: &Settings) {
     }
 }
 
-fn describe_ports(survey: &Survey, settings: &Settings) {
+fn describe_ports(survey: &Survey) {
     for finding in &survey.ports {
         report::verbose(|| match &finding.verdict {
             Ok(capabilities) => format!("using {}", capabilities.port),
@@ -92,21 +93,31 @@ fn describe_ports(survey: &Survey, settings: &Settings) {
             report::verbose(|| format!("{}: {quirk}", finding.name));
         }
     }
-    // With no port left, the reason for stepping aside says it all.
-    let has_port = survey.ports.iter().any(|finding| finding.verdict.is_ok());
-    if settings.warn_nonexistent_if && has_port && !survey.unmatched.is_empty() {
-        let (host, names) = (report::own_process().host, survey.unmatched.join(" or "));
+}
+
+fn unused_ports(survey: &Survey) -> impl Iterator<Item = (&str, &Unusable)> {
+    survey.ports.iter().filter_map(|it| Some((it.name.as_str(), it.verdict.as_ref().err()?)))
+}
+
+fn warn_of_missing_ports(survey: &Survey, settings: &Settings) {
+    let host = report::own_process().host;
+    for (name, reason) in unused_ports(survey).filter(|(_, reason)| reason.is_failure()) {
+        let remedy = reason.remedy();
+        report::warn_once_per_host(&format!("{host} does without {name}: {reason}. {remedy}"));
+    }
+    if settings.warn_nonexistent_if && !survey.unmatched.is_empty() {
+        let names = survey.unmatched.join(" or ");
         let it = "btl_verbs_if_include or btl_verbs_if_exclude";
         report::warn_once_per_host(&format!("{host} has no port named {names}, which {it} lists"));
     }
 }
 
 /// The reason, and whether the user needs telling: a host with no working port is no news, but a
-/// port that a setting or a limit has ruled out is.
+/// port that failed, or that a setting has ruled out, is.
 fn why_no_port(survey: &Survey) -> (String, bool) {
-    let is_news = |it: &Unusable| it.setting().is_some() || matches!(it, Unusable::Memlock { .. });
-    let reasons = survey.ports.iter().filter_map(|it| Some((&it.name, it.verdict.as_ref().err()?)));
-    let Some((name, reason)) = reasons.min_by_key(|(_, reason)| !is_news(reason)) else {
+    let is_news = |it: &Unusable| it.setting().is_some() || it.is_failure();
+    let Some((name, reason)) = unused_ports(survey).min_by_key(|(_, reason)| !is_news(reason))
+    else {
         return ("there is no RDMA device".into(), false);
     };
     let setting = reason.setting().map(|name| format!(" (btl_verbs_{name})")).unwrap_or_default();

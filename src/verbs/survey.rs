@@ -112,6 +112,15 @@ impl Unusable {
         }
     }
 
+    /// Whether a call failed on a port that was there to be used. A device that cannot be opened is
+    /// most often one that a container or a batch system withholds.
+    pub fn is_failure(&self) -> bool {
+        match self {
+            Self::Device(error) => error.call != "ibv_open_device",
+            other => matches!(other, Self::Memlock { .. }),
+        }
+    }
+
     fn blame(error: DeviceError, memlock_limit_bytes: Option<usize>) -> Self {
         let pins = matches!(error.call, "ibv_reg_mr" | "ibv_create_cq" | "ibv_create_qp");
         // The kernel answers EPERM when the limit is zero.
@@ -144,5 +153,12 @@ mod tests {
         ] {
             assert_eq!(Unusable::blame(other, Some(9)), Unusable::Device(other));
         }
+    }
+
+    #[test]
+    fn a_withheld_device_and_a_dead_link_are_no_failures() {
+        let refused = |call| Unusable::Device(DeviceError { call, errno: libc::EPERM });
+        assert!(refused("rdma_listen").is_failure());
+        assert!(!refused("ibv_open_device").is_failure() && !Unusable::Down.is_failure());
     }
 }

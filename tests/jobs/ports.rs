@@ -2,7 +2,7 @@
 
 use bed::{Driver, Host, Rank, Summary};
 
-use crate::network::Network;
+use crate::network::{Network, complaints};
 use crate::stage::{Cases, On};
 
 const LARGE_BYTES: u64 = 400_000;
@@ -82,6 +82,26 @@ fn a_port_that_the_peer_lacks_is_left_idle() {
     let summary = network.summary(&traffic());
     let used = summary.rank(1).ports.iter().filter(|port| port.rdma_bytes > 0);
     assert!(used.map(|port| &port.gid).eq(["::ffff:198.18.1.2"]), "{summary:?}");
+}
+
+#[test]
+#[ignore = "slow in guests"]
+fn a_port_that_is_up_and_fails_to_open_gets_a_warning() {
+    let network = two_ports();
+    network.on_both(
+        "mkdir -p /run/cgroup; mountpoint -q /run/cgroup || mount -t cgroup2 none /run/cgroup
+         echo +rdma >/run/cgroup/cgroup.subtree_control; mkdir -p /run/cgroup/ranks",
+    );
+    let join = r#"echo $$ >/run/cgroup/ranks/cgroup.procs; exec "$@""#;
+    let cases = traffic().with(|job| job.through(&["sh", "-c", join, "sh"]));
+    let cases = cases.mca("btl", "self,tcp,verbs");
+    for (device, words) in [("rxe1", "does without rxe1"), ("rxe0", "RDMA cannot be used")] {
+        network.on_both(&format!("echo {device} hca_object=0 >/run/cgroup/ranks/rdma.max"));
+        let output = cases.verify(network.run(&cases));
+        let says_why = |line: &&str| line.contains(words) && line.contains("ibv_alloc_pd");
+        let warnings = complaints(&output);
+        assert!(warnings.len() == 2 && warnings.iter().all(says_why), "{output}");
+    }
 }
 
 #[test]
