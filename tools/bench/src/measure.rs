@@ -142,7 +142,7 @@ const JOBS: [(Kind, u64, u64, u32, u32); 21] = [
     (SendRate, 8, 8, 8000, 100),
     (Latency, 8, 8 * KIB, 60_000, 400),
     (Latency, 16 * KIB, 128 * KIB, 30_000, 100),
-    (Latency, 256 * KIB, MIB, 2000, 16),
+    (Latency, 256 * KIB, MIB, 5000, 16),
     (Bandwidth, 1, 8 * KIB, 600, 25),
     (Bandwidth, 16 * KIB, 128 * KIB, 120, 80),
     (Bandwidth, 256 * KIB, MIB, 40, 10),
