@@ -46,17 +46,17 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     #[inline(never)]
     pub(super) fn release_buffers(&mut self) {
         while let Some((id, place)) = self.in_use.take_returned() {
-            let release = |qp: &mut Qp<F>, rail: &mut Rail<F>| qp.release(rail, place, true);
             match place {
                 Place::Srq { queue, index } => self.btl.rail(id).repost(queue, index),
-                _ => self.endpoints.of(id).with_qp(&mut self.btl, id, release),
+                _ => self.release_to_qp(id, place),
             }
         }
         self.run_pending();
     }
 
-    pub fn next_queued(&mut self) -> Option<Event<F, C>> {
-        self.btl.next_report().map(Event::Report).or_else(|| self.next_frame().map(Event::Frame))
+    #[inline(never)]
+    fn release_to_qp(&mut self, id: QpId, place: Place) {
+        self.endpoints.of(id).with_qp(&mut self.btl, id, |qp, rail| qp.release(rail, place, true));
     }
 
     #[inline(always)]

@@ -51,6 +51,8 @@ pub struct FastPath<F: Fabric> {
     buffered_bytes: Range<usize>,
     /// Whether those go to the ring, as the inline ones do if there is one.
     buffers_by_ring: bool,
+    /// The transport's epoch when the last of them was posted.
+    buffered_epoch: u64,
 }
 
 impl<F: Fabric> FastPath<F> {
@@ -111,7 +113,7 @@ impl<F: Fabric> FastPath<F> {
 
     /// The same for a message that does not go inline. It is this one of its `burst`.
     #[inline(always)]
-    pub fn post_buffered(&mut self, burst: u64, tag: u8, parts: Parts<'_>) -> bool {
+    pub fn post_buffered(&mut self, (epoch, burst): (u64, u64), tag: u8, parts: Parts<'_>) -> bool {
         let (budget, bytes) = (&mut self.budget, bytes_in(parts));
         let is_covered = self.buffered_bytes.contains(&bytes) && burst.max(1) <= budget.max_burst;
         if budget.sends == 0 || !is_covered {
@@ -133,8 +135,9 @@ impl<F: Fabric> FastPath<F> {
             (budget.error, budget.max_burst) = (Some(error), 0);
         }
         // The replay log keeps a buffer until it has left the nearest cache. Writing to the next one
-        // brings it back while this message travels.
-        if let Some(next) = self.buffers.last_mut() {
+        // brings it back while this message travels. In a burst nobody waits, so that only adds work.
+        let is_first = mem::replace(&mut self.buffered_epoch, epoch) != epoch;
+        if is_first && let Some(next) = self.buffers.last_mut() {
             next.memory.zero(0..record::stride_bytes(bytes).min(MAX_WARMED_BYTES));
         }
         true

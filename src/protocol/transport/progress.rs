@@ -71,13 +71,21 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         // Callbacks can queue events without end.
         let (mut events, most_queued) = (0, data.btl().queued_events() + MAX_SLOTS);
         loop {
-            let mut event = (events < most_queued).then(|| data.next_queued()).flatten();
-            if event.is_none() && !data.btl().has_frames() {
-                event = data.next_record(&mut cursor).map(Event::Frame);
+            // Each kind has its own call, since an event of either kind would be copied through memory.
+            if events < most_queued && data.btl().has_report() {
+                let report = data.btl().next_report().expect("it has one");
+                drop(data);
+                upcall(Event::Report(report));
+            } else {
+                let frame = match data.btl().has_frames() {
+                    true if events < most_queued => data.next_frame(),
+                    true => None,
+                    false => data.next_record(&mut cursor),
+                };
+                let Some(frame) = frame else { return events };
+                drop(data);
+                upcall(Event::Frame(frame));
             }
-            let Some(event) = event else { return events };
-            drop(data);
-            upcall(event);
             events += 1;
             let Some(again) = self.lock_for_poll() else { return events };
             data = again;

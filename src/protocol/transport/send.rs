@@ -35,7 +35,7 @@ impl<F: Fabric, C: Client> Transport<F, C> {
                 }
                 burst = fast_path.count(self.epoch());
             }
-            if fast_path.post_buffered(burst, tag, parts) {
+            if fast_path.post_buffered((self.epoch(), burst), tag, parts) {
                 self.end_post(fast_path);
                 return true;
             }
