@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use mca_btl_verbs::protocol::fabric::AsyncEvent;
 use mca_btl_verbs::protocol::fault::{Failure, Fault, Status};
+use mca_btl_verbs::protocol::wire::WireError;
 
 use crate::harness::{Break, Cut, Kind, RailSetup, Setup, Step, Weather, World, name_of};
 
@@ -203,6 +204,24 @@ fn a_peer_that_dies_under_a_transfer_is_reported_though_it_has_no_message_queue_
         assert_eq!(world.ranks[0].failures.len(), 1);
         world.finish();
     }
+}
+
+#[test]
+fn puts_that_complete_after_their_peer_has_failed_are_reported_once() {
+    let mut world = World::new(&Setup::new(Kind::Roce, 2));
+    let put = Step::Put { to: 1, bytes: 8 };
+    world.plan(0, [put]);
+    world.settle();
+    (0..3).for_each(|_| world.act(0, put));
+    world.act(0, Step::Compute(Duration::from_millis(1)));
+    world.run_for(Duration::from_micros(500));
+    let peer = world.peer(0, 1);
+    world.blame(0);
+    world.call(0, |transport| transport.reject(peer.id, WireError::Bad("tag")));
+    world.act(0, Step::Progress);
+    world.run();
+    assert_eq!(world.ranks[0].failures.len(), 1);
+    world.finish();
 }
 
 #[test]

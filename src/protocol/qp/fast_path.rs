@@ -111,7 +111,7 @@ impl<F: Fabric> FastPath<F> {
         true
     }
 
-    /// The same for a message that does not go inline. It is this one of its `burst`.
+    /// The same for a message that does not go inline. It is this one of its `burst`, in this `epoch`.
     #[inline(always)]
     pub fn post_buffered(&mut self, (epoch, burst): (u64, u64), tag: u8, parts: Parts<'_>) -> bool {
         let (budget, bytes) = (&mut self.budget, bytes_in(parts));
@@ -135,7 +135,7 @@ impl<F: Fabric> FastPath<F> {
             (budget.error, budget.max_burst) = (Some(error), 0);
         }
         // The replay log keeps a buffer until it has left the nearest cache. Writing to the next one
-        // brings it back while this message travels. In a burst nobody waits, so that only adds work.
+        // brings it back while this message travels. Within a burst, that would only delay the next send.
         let is_first = mem::replace(&mut self.buffered_epoch, epoch) != epoch;
         if is_first && let Some(next) = self.buffers.last_mut() {
             next.memory.zero(0..record::stride_bytes(bytes).min(MAX_WARMED_BYTES));

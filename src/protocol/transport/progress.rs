@@ -72,8 +72,9 @@ impl<F: Fabric, C: Client> Transport<F, C> {
         let (mut events, most_queued) = (0, data.btl().queued_events() + MAX_SLOTS);
         loop {
             // Each kind has its own call, since an event of either kind would be copied through memory.
-            if events < most_queued && data.btl().has_report() {
-                let report = data.btl().next_report().expect("it has one");
+            if events < most_queued
+                && let Some(report) = data.btl().next_report()
+            {
                 drop(data);
                 upcall(Event::Report(report));
             } else {
