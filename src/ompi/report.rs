@@ -70,9 +70,13 @@ pub fn verbose(line: impl FnOnce() -> String) {
     }
 }
 
+pub fn warn(text: &str) {
+    print([format!("warning: {text}")]);
+}
+
 pub fn warn_once_per_host(text: &str) {
     if own_process().is_first_on_host {
-        print([format!("warning: {text}")]);
+        warn(text);
     }
 }
 

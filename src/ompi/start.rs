@@ -5,9 +5,9 @@ use std::sync::{Arc, Once};
 
 use super::{cache::Registrations, guard, helper, modex, module, parameters, report};
 use super::{state::State, stop, sys, yielding::Yielding};
-use crate::protocol::Transport;
+use crate::protocol::{Fault, Transport};
 use crate::settings::{self, Settings};
-use crate::verbs::{Survey, Unusable, Verbs, memlock_limit_bytes};
+use crate::verbs::{Finding, Survey, Unusable, Verbs, memlock_limit_bytes};
 
 /// False if the component steps aside.
 pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settings) -> bool {
@@ -16,8 +16,8 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     let (verbs, survey) = Verbs::open(&settings.ports);
     describe_ports(&survey);
     let Some(verbs) = verbs else {
-        let (reason, is_news) = why_no_port(&survey);
-        return step_aside(&reason, is_news, &settings);
+        let (reason, reporter) = why_no_port(&survey);
+        return step_aside(&reason, reporter, &settings);
     };
     let own = report::own_process();
     settings.transport.memlock_bytes = memlock_limit_bytes();
@@ -30,7 +30,11 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
     let token = RandomState::new().hash_one(own.name);
     let transport = match Transport::new(verbs, &settings.transport, own.name, token) {
         Ok(transport) => transport,
-        Err(fault) => return step_aside(&format!("{fault}. {}", fault.remedy()), true, &settings),
+        Err(fault) => {
+            let is_shortage = matches!(fault, Fault::Device(error) if error.is_shortage());
+            let reporter = if is_shortage { report::warn } else { report::warn_once_per_host };
+            return step_aside(&format!("{fault}. {}", fault.remedy()), reporter, &settings);
+        }
     };
 
     warn_of_missing_ports(&survey, &settings);
@@ -95,15 +99,12 @@ fn describe_ports(survey: &Survey) {
     }
 }
 
-fn unused_ports(survey: &Survey) -> impl Iterator<Item = (&str, &Unusable)> {
-    survey.ports.iter().filter_map(|it| Some((it.name.as_str(), it.verdict.as_ref().err()?)))
-}
-
 fn warn_of_missing_ports(survey: &Survey, settings: &Settings) {
     let host = report::own_process().host;
-    for (name, reason) in unused_ports(survey).filter(|(_, reason)| reason.is_failure()) {
-        let remedy = reason.remedy();
-        report::warn_once_per_host(&format!("{host} does without {name}: {reason}. {remedy}"));
+    for Finding { name, verdict, .. } in survey.ports.iter().filter(|it| it.was_candidate) {
+        if let Some(reason) = verdict.as_ref().err().filter(|reason| reason.is_failure()) {
+            reporter(reason)(&format!("{host} does without {name}: {reason}. {}", reason.remedy()));
+        }
     }
     if settings.warn_nonexistent_if && !survey.unmatched.is_empty() {
         let names = survey.unmatched.join(" or ");
@@ -112,26 +113,33 @@ fn warn_of_missing_ports(survey: &Survey, settings: &Settings) {
     }
 }
 
-/// The reason, and whether the user needs telling: a host with no working port is no news, but a
-/// port that failed, or that a setting has ruled out, is.
-fn why_no_port(survey: &Survey) -> (String, bool) {
-    let is_news = |it: &Unusable| it.setting().is_some() || it.is_failure();
-    let Some((name, reason)) = unused_ports(survey).min_by_key(|(_, reason)| !is_news(reason))
-    else {
-        return ("there is no RDMA device".into(), false);
-    };
-    let setting = reason.setting().map(|name| format!(" (btl_verbs_{name})")).unwrap_or_default();
-    (format!("{name}: {reason}{setting}. {}", reason.remedy()), is_news(reason))
+type Reporter = fn(&str);
+
+/// A host with no working port is no news.
+const QUIETLY: Reporter = |text| report::verbose(|| text.into());
+
+fn reporter(reason: &Unusable) -> Reporter {
+    match reason {
+        Unusable::Device(error) if error.is_shortage() => report::warn,
+        _ if reason.is_failure() || reason.setting().is_some() => report::warn_once_per_host,
+        _ => QUIETLY,
+    }
 }
 
-fn step_aside(reason: &str, is_news: bool, settings: &Settings) -> bool {
+/// The reason that matters most: a failure, or else a setting.
+fn why_no_port(survey: &Survey) -> (String, Reporter) {
+    let reasons = survey.ports.iter().filter_map(|it| Some((&it.name, it.verdict.as_ref().err()?)));
+    let first = reasons.min_by_key(|(_, it)| (!it.is_failure(), it.setting().is_none()));
+    let Some((name, reason)) = first else { return ("there is no RDMA device".into(), QUIETLY) };
+    let setting = reason.setting().map(|name| format!(" (btl_verbs_{name})")).unwrap_or_default();
+    (format!("{name}: {reason}{setting}. {}", reason.remedy()), reporter(reason))
+}
+
+fn step_aside(reason: &str, reporter: Reporter, settings: &Settings) -> bool {
     let text = format!("RDMA cannot be used on {}: {reason}", report::own_process().host);
     if settings.require {
         report::die(&format!("btl_verbs_require is set, but {text}"));
-    } else if is_news {
-        report::warn_once_per_host(&text);
-    } else {
-        report::verbose(|| text);
     }
+    reporter(&text);
     false
 }

@@ -21,6 +21,12 @@ impl DeviceError {
         matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut)
     }
 
+    /// Whether something has run out, as it may for only some of a host's ranks.
+    pub fn is_shortage(&self) -> bool {
+        use libc::{EADDRNOTAVAIL, EAGAIN, EMFILE, ENFILE, ENOMEM, ENOSPC};
+        matches!(self.errno, EADDRNOTAVAIL | EAGAIN | EMFILE | ENFILE | ENOMEM | ENOSPC)
+    }
+
     /// Some drivers refuse work for a queue pair that has stopped, where others flush it.
     pub(super) fn is_refused_post(&self) -> bool {
         self.errno == libc::EINVAL && matches!(self.call, "ibv_post_send" | "ibv_post_recv")

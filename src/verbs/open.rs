@@ -235,6 +235,7 @@ impl<'a> Search<'a> {
             name,
             netdev: None,
             verdict: Err(reason),
+            was_candidate: false,
             quirks: Vec::new(),
         });
     }
@@ -262,6 +263,7 @@ impl<'a> Search<'a> {
             netdev: netdev.map(|netdev| netdev.name.clone()),
             // A candidate is surplus until its turn comes.
             verdict: Err(choice.clone().err().unwrap_or(Unusable::Surplus)),
+            was_candidate: choice.is_ok(),
             quirks: Vec::new(),
         });
         if let Ok(choice) = choice {

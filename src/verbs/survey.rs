@@ -21,6 +21,8 @@ pub struct Finding {
     pub name: String,
     pub netdev: Option<String>,
     pub verdict: Result<Capabilities, Unusable>,
+    /// Whether it was up, and the options allowed it.
+    pub was_candidate: bool,
     /// Empty for a port that is not used.
     pub quirks: Vec<PortQuirk>,
 }
@@ -90,6 +92,9 @@ impl Unusable {
             Self::Device(DeviceError { errno: libc::EADDRINUSE, .. }) => {
                 "Listen on another port, or end the program that holds this one."
             }
+            Self::Device(error) if error.is_shortage() => {
+                "Check `ulimit -n`, the job's RDMA cgroup, and the device's limits with `ibv_devinfo -v`."
+            }
             Self::Device(_) => {
                 "Check that this user may open the files in /dev/infiniband, that the rdma_ucm \
                  module is loaded, and the kernel's log."
@@ -112,12 +117,14 @@ impl Unusable {
         }
     }
 
-    /// Whether a call failed on a port that was there to be used. A device that cannot be opened is
-    /// most often one that a container or a batch system withholds.
+    /// Whether a call failed, unless on a device that a container or a batch system withholds.
     pub fn is_failure(&self) -> bool {
-        match self {
-            Self::Device(error) => error.call != "ibv_open_device",
-            other => matches!(other, Self::Memlock { .. }),
+        use libc::{EACCES, ENOENT, EPERM};
+        match *self {
+            Self::Device(DeviceError { call, errno }) => {
+                !matches!((call, errno), ("ibv_open_device", EACCES | ENOENT | EPERM))
+            }
+            _ => matches!(self, Self::Memlock { .. }),
         }
     }
 
@@ -157,8 +164,8 @@ mod tests {
 
     #[test]
     fn a_withheld_device_and_a_dead_link_are_no_failures() {
-        let refused = |call| Unusable::Device(DeviceError { call, errno: libc::EPERM });
-        assert!(refused("rdma_listen").is_failure());
-        assert!(!refused("ibv_open_device").is_failure() && !Unusable::Down.is_failure());
+        let fails = |call, errno| Unusable::Device(DeviceError { call, errno }).is_failure();
+        assert!(fails("rdma_listen", libc::EPERM) && fails("ibv_open_device", libc::EMFILE));
+        assert!(!fails("ibv_open_device", libc::EPERM) && !Unusable::Down.is_failure());
     }
 }

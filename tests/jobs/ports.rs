@@ -2,6 +2,7 @@
 
 use bed::{Driver, Host, Rank, Summary};
 
+use crate::diagnosis::wrapped;
 use crate::network::{Network, complaints};
 use crate::stage::{Cases, On};
 
@@ -92,15 +93,22 @@ fn a_port_that_is_up_and_fails_to_open_gets_a_warning() {
         "mkdir -p /run/cgroup; mountpoint -q /run/cgroup || mount -t cgroup2 none /run/cgroup
          echo +rdma >/run/cgroup/cgroup.subtree_control; mkdir -p /run/cgroup/ranks",
     );
-    let join = r#"echo $$ >/run/cgroup/ranks/cgroup.procs; exec "$@""#;
-    let cases = traffic().with(|job| job.through(&["sh", "-c", join, "sh"]));
-    let cases = cases.mca("btl", "self,tcp,verbs");
-    for (device, words) in [("rxe1", "does without rxe1"), ("rxe0", "RDMA cannot be used")] {
-        network.on_both(&format!("echo {device} hca_object=0 >/run/cgroup/ranks/rdma.max"));
-        let output = cases.verify(network.run(&cases));
-        let says_why = |line: &&str| line.contains(words) && line.contains("ibv_alloc_pd");
+    // That rank is not the first on its host.
+    let join = r#"[ "$PMIX_RANK" != 3 ] || echo $$ >/run/cgroup/ranks/cgroup.procs; exec "$@""#;
+    let cases = wrapped(&["sh", "-c", join, "sh"], "count=2 largest=1000 alltoall").ranks(4);
+    let cases = cases.mca("btl", "self,tcp,verbs").mca("mpi_yield_when_idle", 1);
+    // With one object, the port can be surveyed but not used.
+    for (objects, setting, words) in [
+        (1, "max_btls=2", Some("does without rxe1:1: ibv_")),
+        (1, "max_btls=1", None),
+        (0, "ipaddr_include=198.18.0.0/24", None),
+        (0, "if_include=rxe1", Some("RDMA cannot be used on guest-b: rxe1: ibv_alloc_pd")),
+    ] {
+        network.on_both(&format!("echo rxe1 hca_object={objects} >/run/cgroup/ranks/rdma.max"));
+        let output = cases.verify(network.run(&cases.clone().set(setting)));
+        let says = |line: &&str| words.is_some_and(|words| line.contains(words));
         let warnings = complaints(&output);
-        assert!(warnings.len() == 2 && warnings.iter().all(says_why), "{output}");
+        assert!(warnings.len() == words.iter().len() && warnings.iter().all(says), "{output}");
     }
 }
 
