@@ -153,6 +153,36 @@ fn a_rare_interrupt_does_not_pause_coalescing() {
     world.finish();
 }
 
+/// How many of 500 bursts of 8 take only two requests, when one in `period` is held for `delay_us`.
+fn coalesced_bursts(posts_by_system_call: bool, period: usize, delay_us: u64) -> usize {
+    let setup =
+        Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = posts_by_system_call);
+    let mut world = warm_with_posts_of(5000, setup);
+    world.plan(0, Step::paced(1, SMALL_BYTES, 200));
+    world.run();
+    let is_coalesced = |burst: &usize| {
+        let before = frames(&world);
+        (0..8).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
+        if burst.is_multiple_of(period) {
+            world.act(0, Step::Compute(Duration::from_micros(delay_us)));
+            world.run_for(Duration::from_micros(delay_us + 1));
+        }
+        world.act(0, Step::Progress);
+        world.run();
+        frames(&world) - before == 2
+    };
+    let bursts = (1..=500).filter(is_coalesced).count();
+    world.finish();
+    bursts
+}
+
+#[test]
+fn a_device_that_takes_the_senders_cpu_does_not_pause_coalescing_but_computing_does() {
+    assert_eq!(coalesced_bursts(true, 20, 400), 500);
+    assert!(coalesced_bursts(false, 20, 400) < 250);
+    assert!(coalesced_bursts(true, 1, 400) < 10);
+}
+
 #[test]
 fn sends_with_progress_between_them_are_never_held() {
     let mut world = warm(Setup::new(Kind::Roce, 2));

@@ -20,6 +20,8 @@ const INTERRUPTION_NS: u64 = 1_000_000;
 const WAKE_NS: u64 = 6000;
 /// A delay as long as one post uses up this many of the posts that earlier frames have saved.
 const DELAY_POSTS: usize = 8;
+/// The same on a device that the kernel runs. Its threads take the sender's CPU in the middle of a burst.
+const SYSTEM_CALL_DELAY_POSTS: usize = 1;
 const MAX_SAVED_POSTS: usize = 128;
 /// A post this slow takes a system call, and longer than a frame takes to fill.
 const SLOW_POST_NS: u64 = 1000;
@@ -79,7 +81,9 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     /// Judges a hold that has ended with `messages` in its frame.
     pub fn end_hold(&mut self, hold: Hold, messages: usize, end_ns: u64) {
         self.counters.held_messages += messages as u64;
-        self.coalescer.judge(hold, messages, end_ns, self.messages_sent());
+        let is_software_device = self.config.posts_by_system_call;
+        let delay_posts = if is_software_device { SYSTEM_CALL_DELAY_POSTS } else { DELAY_POSTS };
+        self.coalescer.judge(hold, messages, end_ns, delay_posts, self.messages_sent());
     }
 }
 
@@ -114,7 +118,14 @@ impl Coalescer {
         }
     }
 
-    fn judge(&mut self, hold: Hold, messages: usize, end_ns: u64, messages_sent: u64) {
+    fn judge(
+        &mut self,
+        hold: Hold,
+        messages: usize,
+        end_ns: u64,
+        delay_posts: usize,
+        messages_sent: u64,
+    ) {
         let (held_ns, is_alone) = (end_ns - hold.since_ns, hold.is_first && messages == 1);
         self.held_messages += messages as u64;
         // The helper thread may share the sender's core, and have interrupted a burst.
@@ -126,7 +137,7 @@ impl Coalescer {
             let most_ns = GRACE_NS + (MAKING_NS + post_ns) * messages as u64;
             held_ns.saturating_sub(most_ns).div_ceil(post_ns.max(1)) as usize
         });
-        let cost = 1 + DELAY_POSTS * (late_posts + usize::from(is_alone));
+        let cost = 1 + delay_posts * late_posts + DELAY_POSTS * usize::from(is_alone);
         if self.is_in_tick || self.saved_posts + messages < cost {
             return self.pause(messages_sent);
         }
