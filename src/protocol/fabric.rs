@@ -134,10 +134,12 @@ pub trait Memory: Clone {
     fn store(&self, value: u64);
 }
 
+/// The most completions that one poll takes.
+pub const POLL_BATCH: usize = 32;
 pub const POLL_FAILED: DeviceError = DeviceError { call: "ibv_poll_cq", errno: libc::EIO };
 
 pub trait Cq {
-    /// Takes a bounded number of completions, and says how many, unless the queue has failed.
+    /// Takes up to [`POLL_BATCH`] completions, and says how many, unless the queue has failed.
     fn poll(&mut self) -> Option<usize>;
 
     /// One of those that the last poll took.

@@ -14,11 +14,8 @@ use super::device::Device;
 use super::rail::Rail;
 use super::sys::{check, created, literal};
 use crate::lock::Lock;
-use crate::protocol::fabric::{self, Completion};
+use crate::protocol::fabric::{self, Completion, POLL_BATCH};
 use crate::protocol::fault::{DeviceError, Status};
-
-/// The most completions that one poll takes.
-const POLL_BATCH: usize = 32;
 
 /// Makes a file descriptor readable when an armed queue gets a completion.
 struct CompletionChannel(*mut ibv_comp_channel);

@@ -191,6 +191,21 @@ fn a_shared_queue_that_runs_dry_recovers_and_counts_it() {
 }
 
 #[test]
+fn a_shared_queue_posts_more_until_a_burst_fits_though_it_takes_several_polls() {
+    let mut world = World::new(&Setup::new(Kind::InfiniBand, 9).plain());
+    (1..9).for_each(|rank| world.connect(rank, 0));
+    let lows_after_burst = |()| {
+        world.plan(0, [NAP]);
+        (1..9).for_each(|rank| world.plan(rank, Step::burst(0, 32, 16)));
+        world.run();
+        world.counters(0).shared_queue_lows
+    };
+    // At first it keeps 57 posted, of which one poll takes too few to leave it low.
+    assert_eq!([(); 4].map(lows_after_burst), [1; 4]);
+    world.finish();
+}
+
+#[test]
 fn a_delayed_queue_is_overtaken_by_far_less_than_a_sequence_wrap() {
     for (queues, mode) in [("S,128:S,4096", EagerRdma::Off), ("P,128:P,4096", EagerRdma::On)] {
         let setup = Setup::new(Kind::InfiniBand, 2).queues(queues).plain().eager_rdma(mode);

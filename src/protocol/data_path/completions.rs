@@ -4,6 +4,8 @@ use super::*;
 
 /// The most polls that it takes to empty a completion queue that others keep filling.
 const MAX_DRAINING_POLLS: usize = 1 << 20;
+/// A progress call takes at most this many more batches, which cover the default shared queue.
+const MAX_FURTHER_POLLS: usize = 31;
 
 impl<F: Fabric, C: Client> DataPath<F, C> {
     pub fn add_cq(&mut self, rail: usize, kind: CqKind, cq: F::Cq) {
@@ -17,8 +19,8 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
         self.polled_cqs = self.cqs.len();
     }
 
-    /// Polls each completion queue once. The first is polled last, so that with one rail its completion
-    /// goes up at once.
+    /// Polls each completion queue, and again while it gives full batches. The first is polled last, so
+    /// that with one rail its completion goes up at once.
     #[inline(always)]
     pub fn poll_cqs(&mut self) {
         if self.polled_cqs > 1 {
@@ -52,7 +54,22 @@ impl<F: Fabric, C: Client> DataPath<F, C> {
     #[inline(never)]
     fn complete_and_run_pending(&mut self, cq: usize, count: usize) {
         self.complete_all(cq, count);
+        if count == POLL_BATCH {
+            self.complete_rest(cq);
+        }
         self.run_pending();
+    }
+
+    /// A shared queue is seen to have run low only if its receives complete before any is posted again.
+    #[inline(never)]
+    fn complete_rest(&mut self, cq: usize) {
+        for _ in 0..MAX_FURTHER_POLLS {
+            let Some(count) = self.cqs[cq].1.poll() else { return self.lose_cq(cq) };
+            self.complete_all(cq, count);
+            if count < POLL_BATCH {
+                return;
+            }
+        }
     }
 
     #[cold]

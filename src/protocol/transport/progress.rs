@@ -7,7 +7,7 @@ use super::*;
 const POLLS_PER_RING_VISIT: u64 = 64;
 
 impl<F: Fabric, C: Client> Transport<F, C> {
-    /// Sends what was held, polls each source once, and calls `upcall` for each event, without the
+    /// Sends what was held, polls each source, and calls `upcall` for each event, without the
     /// lock. Says how many there were. While another thread has the lock it does nothing.
     #[inline(always)]
     pub fn poll(&self, mut upcall: impl FnMut(Event<F, C>)) -> usize {

@@ -14,8 +14,6 @@ use super::memory::{Lease, Piece};
 use super::network::Actor;
 use super::queues::{Queue, QueuePair};
 
-const COMPLETIONS_PER_POLL: usize = 16;
-
 /// Gives the fabric's traits a type of this crate to be implemented for.
 pub struct Handle<T>(pub Rc<T>);
 
@@ -182,7 +180,7 @@ impl fabric::Cq for Cq {
             host.wake(Actor::Application);
         }
         let rail = &mut *host.rail(rail);
-        while self.polled.len() < COMPLETIONS_PER_POLL
+        while self.polled.len() < fabric::POLL_BATCH
             && let Some(done) = rail.device.poll_cq(queue)
         {
             let completion = rail.take_completion(done);
