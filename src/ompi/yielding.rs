@@ -12,7 +12,7 @@ use crate::verbs::Speed;
 
 const POLLS_PER_YIELD: usize = 400;
 /// An eager send between these two lengths delays only the next yield.
-const SHORT_MESSAGE_BYTES: usize = 1 << 10;
+const SHORT_MESSAGE_BYTES: usize = 2 << 10;
 const LONG_MESSAGE_BYTES: usize = 8 << 10;
 const SHORT_POLLS: usize = 100;
 /// A long one delays a yield for each of these, since its round trip grows with its length.
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn a_short_message_delays_only_the_next_yield() {
         for (posts_by_system_call, bytes, polls) in
-            [(true, 1023, 0), (true, 1024, 100), (true, 8191, 100), (false, 1024, 0)]
+            [(true, 2047, 0), (true, 2048, 100), (true, 8191, 100), (false, 2048, 0)]
         {
             let yielding = on_device(posts_by_system_call);
             yielding.note_eager_send(bytes);
@@ -166,7 +166,7 @@ mod tests {
     #[test]
     fn a_run_of_eager_sends_delays_as_much_as_its_longest() {
         let yielding = on_device(true);
-        for bytes in [8 << 10, 16 << 10, 1 << 10] {
+        for bytes in [8 << 10, 16 << 10, 2 << 10] {
             yielding.note_eager_send(bytes);
         }
         assert_eq!(idle_polls(&yielding, true), 16 * 400);
