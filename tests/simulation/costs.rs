@@ -153,34 +153,38 @@ fn a_rare_interrupt_does_not_pause_coalescing() {
     world.finish();
 }
 
-/// How many of 500 bursts of 8 take only two requests, when one in `period` is held for `delay_us`.
-fn coalesced_bursts(posts_by_system_call: bool, period: usize, delay_us: u64) -> usize {
+/// How many of 500 bursts are coalesced, if every 20th stops for 400 µs after `messages` of its 15.
+/// After the first, seven fill a frame.
+fn coalesced_bursts(posts_by_system_call: bool, messages: usize) -> usize {
     let setup =
         Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = posts_by_system_call);
     let mut world = warm_with_posts_of(5000, setup);
-    world.plan(0, Step::paced(1, SMALL_BYTES, 200));
+    world.plan(0, Step::paced(1, 2048, 200));
     world.run();
     let is_coalesced = |burst: &usize| {
-        let before = frames(&world);
-        (0..8).for_each(|_| world.act(0, Step::send(1, SMALL_BYTES)));
-        if burst.is_multiple_of(period) {
-            world.act(0, Step::Compute(Duration::from_micros(delay_us)));
-            world.run_for(Duration::from_micros(delay_us + 1));
+        let before = world.counters(0).held_messages;
+        for sent in 1..=15 {
+            world.act(0, Step::send(1, 2048));
+            if burst.is_multiple_of(20) && sent == messages {
+                world.act(0, Step::Compute(Duration::from_micros(401)));
+                world.run_for(Duration::from_micros(400));
+            }
         }
         world.act(0, Step::Progress);
         world.run();
-        frames(&world) - before == 2
+        world.counters(0).held_messages - before == 14
     };
-    let bursts = (1..=500).filter(is_coalesced).count();
+    // The first few wait for send buffers.
+    let bursts = (1..=510).filter(is_coalesced).filter(|&burst| burst > 10).count();
     world.finish();
     bursts
 }
 
 #[test]
-fn a_device_that_takes_the_senders_cpu_does_not_pause_coalescing_but_computing_does() {
-    assert_eq!(coalesced_bursts(true, 20, 400), 500);
-    assert!(coalesced_bursts(false, 20, 400) < 250);
-    assert!(coalesced_bursts(true, 1, 400) < 10);
+fn where_the_device_takes_the_senders_cpu_only_a_delay_in_a_bursts_last_frame_pauses_coalescing() {
+    assert_eq!(coalesced_bursts(true, 4), 500);
+    assert!(coalesced_bursts(true, 15) < 250);
+    assert!(coalesced_bursts(false, 4) < 250);
 }
 
 #[test]
@@ -305,10 +309,14 @@ fn a_program_that_computes_after_its_bursts_soon_has_none_held() {
     for (post_ns, between) in
         [0, 30, 200, 5_000, 30_000].into_iter().flat_map(|ns| [(ns, &[][..]), (ns, &waited)])
     {
-        let mut world = warm_with_posts_of(post_ns, Setup::new(Kind::Roce, 2));
-        let [early, late] = [500, 2000].map(|count| stranded_bursts(&mut world, count, between));
-        assert!((1..=12).contains(&early) && late <= 6, "{early}, then {late}");
-        world.finish();
+        for is_by_call in [false, true] {
+            let setup = Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = is_by_call);
+            let mut world = warm_with_posts_of(post_ns, setup);
+            let [early, late] =
+                [500, 2000].map(|count| stranded_bursts(&mut world, count, between));
+            assert!((1..=12).contains(&early) && late <= 6, "{early}, then {late}");
+            world.finish();
+        }
     }
 }
 

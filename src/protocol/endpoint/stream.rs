@@ -113,7 +113,8 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
     /// Posts or holds a message, unless it would have to wait. It is this one of its `burst`.
     pub fn try_send(&mut self, btl: &mut Btl<F, C>, tag: u8, parts: Parts<'_>, burst: u64) -> bool {
         let earlier = self.stream.hold;
-        if earlier.is_some() {
+        if let Some(hold) = &mut self.stream.hold {
+            hold.note_refusal(tag, parts);
             self.release_held(btl);
         }
         // Whoever has sent must be able to connect again, and so needs the modex entry.

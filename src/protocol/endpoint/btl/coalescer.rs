@@ -20,7 +20,8 @@ const INTERRUPTION_NS: u64 = 1_000_000;
 const WAKE_NS: u64 = 6000;
 /// A delay as long as one post uses up this many of the posts that earlier frames have saved.
 const DELAY_POSTS: usize = 8;
-/// The same on a device that the kernel runs. Its threads take the sender's CPU in the middle of a burst.
+/// The same for a full frame on a device that the kernel runs. Its threads take the sender's CPU in the
+/// middle of a burst, and such a delay strands nothing.
 const SYSTEM_CALL_DELAY_POSTS: usize = 1;
 const MAX_SAVED_POSTS: usize = 128;
 /// A post this slow takes a system call, and longer than a frame takes to fill.
@@ -36,6 +37,16 @@ pub struct Hold {
     since_ns: u64,
     pub max_messages: usize,
     is_first: bool,
+    tag: u8,
+    /// Whether its burst has gone on, with a message that the frame had no room for.
+    is_full: bool,
+}
+
+impl Hold {
+    /// The fast path has refused this message.
+    pub fn note_refusal(&mut self, tag: u8, parts: Parts<'_>) {
+        self.is_full = tag == self.tag && coalesced::can_coalesce(parts);
+    }
 }
 
 #[derive(Default)]
@@ -81,8 +92,8 @@ impl<F: Fabric, C: Client> Btl<F, C> {
     /// Judges a hold that has ended with `messages` in its frame.
     pub fn end_hold(&mut self, hold: Hold, messages: usize, end_ns: u64) {
         self.counters.held_messages += messages as u64;
-        let is_software_device = self.config.posts_by_system_call;
-        let delay_posts = if is_software_device { SYSTEM_CALL_DELAY_POSTS } else { DELAY_POSTS };
+        let may_be_preempted = hold.is_full && self.config.posts_by_system_call;
+        let delay_posts = if may_be_preempted { SYSTEM_CALL_DELAY_POSTS } else { DELAY_POSTS };
         self.coalescer.judge(hold, messages, end_ns, delay_posts, self.messages_sent());
     }
 }
@@ -102,14 +113,14 @@ impl Coalescer {
     }
 
     /// Each later frame of a burst may have twice as many messages as the `earlier` one.
-    pub fn hold(&mut self, id: EndpointId, earlier: Option<Hold>, since_ns: u64) -> Hold {
+    pub fn hold(&mut self, id: EndpointId, tag: u8, earlier: Option<Hold>, since_ns: u64) -> Hold {
         if self.holders.last() != Some(&id) {
             self.holders.push(id);
         }
         let is_slow = self.post_ns >= Some(SLOW_POST_NS);
         let first = if is_slow { MAX_MESSAGES } else { FIRST_FRAME_MESSAGES };
         let max_messages = earlier.map_or(first, |hold| MAX_MESSAGES.min(hold.max_messages * 2));
-        Hold { since_ns, max_messages, is_first: earlier.is_none() }
+        Hold { since_ns, max_messages, is_first: earlier.is_none(), tag, is_full: false }
     }
 
     pub fn give_frame(&mut self, frame: Coalesced) {

@@ -21,7 +21,7 @@ impl<F: Fabric, C: Client> Endpoint<F, C> {
         }
         btl.ask_for_tick();
         let now_ns = btl.host().now_ns();
-        let hold = btl.coalescer().hold(self.id, earlier, now_ns);
+        let hold = btl.coalescer().hold(self.id, tag, earlier, now_ns);
         frame.limit(hold.max_messages);
         self.stream.hold = Some(hold);
         // A short burst would waste the buffer, and with several queues a frame's length chooses one.
