@@ -153,11 +153,10 @@ fn a_rare_interrupt_does_not_pause_coalescing() {
     world.finish();
 }
 
-/// How many of 500 bursts are coalesced, if every 20th stops for 400 µs after `messages` of its 15.
-/// After the first, seven fill a frame.
-fn coalesced_bursts(posts_by_system_call: bool, messages: usize) -> usize {
-    let setup =
-        Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = posts_by_system_call);
+/// How many of 500 bursts of 15 are coalesced. After a burst's first message, seven fill a frame. One
+/// burst in `period` stops for 400 µs after `messages`, and then takes a `step`.
+fn coalesced_bursts(is_by_call: bool, period: usize, messages: usize, step: Option<Step>) -> usize {
+    let setup = Setup::new(Kind::Roce, 2).config(|it| it.posts_by_system_call = is_by_call);
     let mut world = warm_with_posts_of(5000, setup);
     world.plan(0, Step::paced(1, 2048, 200));
     world.run();
@@ -165,14 +164,15 @@ fn coalesced_bursts(posts_by_system_call: bool, messages: usize) -> usize {
         let before = world.counters(0).held_messages;
         for sent in 1..=15 {
             world.act(0, Step::send(1, 2048));
-            if burst.is_multiple_of(20) && sent == messages {
+            if burst.is_multiple_of(period) && sent == messages {
                 world.act(0, Step::Compute(Duration::from_micros(401)));
                 world.run_for(Duration::from_micros(400));
+                step.into_iter().for_each(|step| world.act(0, step));
             }
         }
         world.act(0, Step::Progress);
         world.run();
-        world.counters(0).held_messages - before == 14
+        world.counters(0).held_messages - before >= 14
     };
     // The first few wait for send buffers.
     let bursts = (1..=510).filter(is_coalesced).filter(|&burst| burst > 10).count();
@@ -181,10 +181,19 @@ fn coalesced_bursts(posts_by_system_call: bool, messages: usize) -> usize {
 }
 
 #[test]
-fn where_the_device_takes_the_senders_cpu_only_a_delay_in_a_bursts_last_frame_pauses_coalescing() {
-    assert_eq!(coalesced_bursts(true, 4), 500);
-    assert!(coalesced_bursts(true, 15) < 250);
-    assert!(coalesced_bursts(false, 4) < 250);
+fn where_the_device_takes_the_senders_cpu_a_rare_delay_of_a_full_frame_does_not_pause_coalescing() {
+    assert_eq!(coalesced_bursts(true, 20, 4, None), 500);
+    let other_tag = Step::Send { to: 1, bytes: 2048, tag: tag::OTHER };
+    for (is_by_call, period, messages, step) in [
+        (false, 20, 4, None),
+        (true, 1, 4, None),
+        (true, 20, 15, None),
+        (true, 20, 15, Some(other_tag)),
+        (true, 20, 15, Some(Step::send(1, 4096))),
+    ] {
+        let bursts = coalesced_bursts(is_by_call, period, messages, step);
+        assert!(bursts < 250, "{bursts} for {is_by_call}, {period}, {messages}");
+    }
 }
 
 #[test]

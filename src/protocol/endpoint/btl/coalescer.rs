@@ -21,7 +21,7 @@ const WAKE_NS: u64 = 6000;
 /// A delay as long as one post uses up this many of the posts that earlier frames have saved.
 const DELAY_POSTS: usize = 8;
 /// The same for a full frame on a device that the kernel runs. Its threads take the sender's CPU in the
-/// middle of a burst, and such a delay strands nothing.
+/// middle of a burst. A delay must still be no longer than the posts that were saved.
 const SYSTEM_CALL_DELAY_POSTS: usize = 1;
 const MAX_SAVED_POSTS: usize = 128;
 /// A post this slow takes a system call, and longer than a frame takes to fill.
