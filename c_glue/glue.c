@@ -167,17 +167,28 @@ static int integer_or(const char *name, int absent)
     return NULL == value ? absent : *value;
 }
 
+static bool is_set(const char *name)
+{
+    const bool *value = glue_symbol(name);
+    return NULL != value && *value;
+}
+
 GlueRuntime glue_runtime(void)
 {
     /* The last two values of ompi_mpi_state_t, whose header needs the whole runtime's. */
     enum { PAST_COMM_SELF_DESTRUCT = 4, FINALIZE_COMPLETED };
     const int state = integer_or("ompi_mpi_state", 0);
-    const bool *is_fault_tolerant = glue_symbol("ompi_ftmpi_enabled");
     return (GlueRuntime){
-        .is_fault_tolerant = NULL != is_fault_tolerant && *is_fault_tolerant,
+        .is_fault_tolerant = is_set("ompi_ftmpi_enabled"),
         .is_single_threaded = !opal_uses_threads && 0 == integer_or("ompi_mpi_thread_provided", -1),
         .is_finalizing = PAST_COMM_SELF_DESTRUCT == state,
-        .is_finalized = 0 == integer_or("ompi_instance_count", FINALIZE_COMPLETED != state)};
+        .is_finalized = 0 == integer_or("ompi_instance_count", FINALIZE_COMPLETED != state),
+        .has_async_modex = is_set("opal_pmix_base_async_modex")};
+}
+
+const char *glue_job_directory(void)
+{
+    return opal_process_info.job_session_dir;
 }
 
 bool glue_yields_when_idle(void)
@@ -215,30 +226,23 @@ void glue_skip_btl(const char *name)
     }
 }
 
-/* Its name and version are the key of each modex entry. The version is Open MPI's, so that builds of
- * different wire versions find each other's entries, and refuse them clearly. */
-static const mca_base_component_t modex_key = {.mca_type_name = "btl",
-                                               .mca_component_name = "verbs",
-                                               .mca_component_major_version = OPAL_MAJOR_VERSION,
-                                               .mca_component_minor_version = OPAL_MINOR_VERSION};
-
-int glue_publish(const uint8_t *bytes, size_t count)
+int glue_publish(char *key, const uint8_t *bytes, size_t count)
 {
     int status;
 #if OPAL_MAJOR_VERSION >= 5
-    OPAL_MODEX_SEND(status, PMIX_GLOBAL, &modex_key, bytes, count);
+    OPAL_MODEX_SEND_STRING(status, PMIX_GLOBAL, key, bytes, count);
 #else
-    OPAL_MODEX_SEND(status, OPAL_PMIX_GLOBAL, &modex_key, bytes, count);
+    OPAL_MODEX_SEND_STRING(status, OPAL_PMIX_GLOBAL, key, bytes, count);
 #endif
     return status;
 }
 
-uint8_t *glue_fetch(GlueName name, size_t *count)
+uint8_t *glue_fetch(GlueName name, const char *key, size_t *count)
 {
     opal_process_name_t process = {.jobid = name.job, .vpid = name.rank};
     uint8_t *bytes = NULL;
     int status;
-    OPAL_MODEX_RECV(status, &modex_key, &process, &bytes, count);
+    OPAL_MODEX_RECV_STRING(status, key, &process, &bytes, count);
     return OPAL_SUCCESS == status ? bytes : NULL;
 }
 

@@ -68,6 +68,8 @@ void glue_register_counter(const mca_base_component_t *component, const char *na
 int glue_verbosity(void);
 GlueProcess glue_own_process(void);
 GlueRuntime glue_runtime(void);
+/* The job's session directory on this host, or NULL. */
+const char *glue_job_directory(void);
 bool glue_yields_when_idle(void);
 void glue_poll_often(int (*progress)(void));
 
@@ -75,10 +77,10 @@ void glue_poll_often(int (*progress)(void));
 bool glue_has_btl(const char *name);
 void glue_skip_btl(const char *name);
 
-int glue_publish(const uint8_t *bytes, size_t count);
+int glue_publish(char *key, const uint8_t *bytes, size_t count);
 
 /* What a process has published, to be freed, or NULL. May block. */
-uint8_t *glue_fetch(GlueName name, size_t *count);
+uint8_t *glue_fetch(GlueName name, const char *key, size_t *count);
 
 GlueName glue_proc_name(const struct opal_proc_t *proc);
 bool glue_proc_is_like_us(const struct opal_proc_t *proc);

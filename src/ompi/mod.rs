@@ -9,7 +9,7 @@
 //! | `state` | All that those share |
 //! | `descriptor`, `callback`, `handle`, `cache`, `yielding`, `purpose` | What Open MPI holds of ours, and what for |
 //! | `truncation`, `dynamic_lock`, `fault_tolerance`, `staging`, `refusals` | Each keeps a fault of Open MPI's from reaching the program |
-//! | `hooks`, `threads`, `explain`, `modex`, `report`, `sys` | What the runtime knows, and what we print |
+//! | `hooks`, `threads`, `explain`, `modex`, `sessions`, `report`, `sys` | What the runtime knows, and what we print |
 
 mod builds;
 mod cache;
@@ -35,6 +35,7 @@ mod refusals;
 mod register;
 mod report;
 mod send;
+mod sessions;
 mod staging;
 mod start;
 mod state;

@@ -44,6 +44,8 @@ pub struct GlueRuntime {
     pub is_finalizing: bool,
     /// Whether the world and every MPI Session are finalized.
     pub is_finalized: bool,
+    /// Whether `add_procs` may come before the other processes have started their BTLs.
+    pub has_async_modex: bool,
 }
 
 /// What a call on a window is about.

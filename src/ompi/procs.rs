@@ -3,7 +3,7 @@
 use std::{ffi::c_int, sync::Arc};
 
 use super::sys::{self, Module, RawEndpoint};
-use super::{explain, guard, modex, report, state::State};
+use super::{explain, guard, modex, report, sessions::SessionLock, state::State};
 use crate::protocol::{Fault, Name};
 
 /// Open MPI would take an error here as a reason to use TCP in silence. So a peer that is out of
@@ -38,6 +38,8 @@ pub unsafe extern "C" fn add_procs(
     endpoints: *mut *mut RawEndpoint,
     reachable: *mut sys::opal_bitmap_t,
 ) -> c_int {
+    // SAFETY: this is an entry point of the module.
+    guard(|| unsafe { State::get() }.session_lock.iter().for_each(SessionLock::hold));
     for index in 0..count {
         // SAFETY: both arrays and the bitmap have `count` entries, and each process is live.
         guard(|| unsafe {

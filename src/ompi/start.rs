@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Once};
 
 use super::{cache::Registrations, guard, helper, modex, module, parameters, report};
-use super::{state::State, stop, sys, yielding::Yielding};
+use super::{sessions, sessions::SessionLock, state::State, stop, sys, yielding::Yielding};
 use crate::protocol::{Fault, Transport};
 use crate::settings::{self, Settings};
 use crate::verbs::{Finding, Survey, Unusable, Verbs, memlock_limit_bytes};
@@ -13,6 +13,7 @@ use crate::verbs::{Finding, Survey, Unusable, Verbs, memlock_limit_bytes};
 pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settings) -> bool {
     settings.warnings.iter().for_each(|warning| report::warn_once_per_host(warning));
     describe_settings(&settings);
+    sessions::count_start();
     let (verbs, survey) = Verbs::open(&settings.ports);
     describe_ports(&survey);
     let Some(verbs) = verbs else {
@@ -56,6 +57,7 @@ pub fn start(component: *mut sys::mca_btl_base_component_t, mut settings: Settin
         descriptors,
         on_error,
         added,
+        session_lock: SessionLock::await_release(),
         is_fault_tolerant: sys::runtime().is_fault_tolerant,
         is_stopped,
         settings,

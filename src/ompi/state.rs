@@ -7,7 +7,9 @@ use std::{ptr, sync::Arc};
 use rustc_hash::FxHashSet;
 
 use super::descriptor::{Descriptor, FreeList};
-use super::{cache::Registrations, callback::Callback, sys, yielding::Yielding};
+use super::{
+    cache::Registrations, callback::Callback, sessions::SessionLock, sys, yielding::Yielding,
+};
 use crate::protocol::{Client, Counters, EndpointId, Transport};
 use crate::{lock::Lock, settings::Settings, verbs::Verbs};
 
@@ -27,6 +29,7 @@ pub struct State {
     pub on_error: Lock<sys::ErrorFn>,
     /// The processes of other jobs that Open MPI has added, and so holds a reference to.
     pub added: Lock<FxHashSet<EndpointId>>,
+    pub session_lock: Option<SessionLock>,
     pub is_fault_tolerant: bool,
     pub is_stopped: AtomicBool,
     pub settings: Settings,

@@ -47,6 +47,24 @@ fn sessions_can_be_opened_again(on: On) {
     }
 }
 
+on_beds!(a_session_may_begin_before_a_peers_has_ended: adapter two_node_adapter; full two_guests);
+fn a_session_may_begin_before_a_peers_has_ended(on: On) {
+    for cases in on_5_and_later("count=3 sessions_with_a_late_rank") {
+        let summary = cases.ranks(3).summary(on);
+        assert_eq!(summary.total("gets"), 3 * (3 * 2) * 3, "{summary:?}");
+    }
+}
+
+/// Some ranks are then in `add_procs` before others have started the plug-in.
+#[test]
+fn no_rank_waits_for_a_session_of_others_to_end_under_an_asynchronous_modex() {
+    let late = r#"[ "$OMPI_COMM_WORLD_RANK" = 0 ] && sleep 1; exec "$@""#;
+    for cases in on_5_and_later("count=1 sessions") {
+        let cases = cases.mca("pmix_base_async_modex", 1);
+        cases.with(|job| job.through(["sh", "-c", late, "sh"])).pass(On::Adapter);
+    }
+}
+
 #[test]
 fn a_queued_first_fragment_on_a_new_communicator_loses_no_bytes() {
     for cases in on_5_and_later("sessions_begin_with_a_packed_rendezvous") {

@@ -119,7 +119,7 @@ MPI_Comm open_session(MPI_Session *session) {
 }
 
 /* Closing the last session closes the transport, and the next session starts it again. */
-CASE_OF_KIND(sessions, BEFORE_INIT) {
+static void open_sessions(useconds_t lag_us) {
     for (int round = 0; round < job.count; round++) {
         MPI_Session session;
         MPI_Comm all = open_session(&session);
@@ -128,9 +128,15 @@ CASE_OF_KIND(sessions, BEFORE_INIT) {
             for (int repeat = 0; peer != job.rank && repeat < 3; repeat++)
                 swap_with(peer, all, job.rank, peer);
         MPI_Comm_free(&all);
+        if (job.rank == round % job.size) usleep(lag_us);
         MPI_Session_finalize(&session);
     }
 }
+
+CASE_OF_KIND(sessions, BEFORE_INIT) { open_sessions(0); }
+
+/* Each rank in turn is still in one session when the others open the next. */
+CASE_OF_KIND(sessions_with_a_late_rank, BEFORE_INIT) { open_sessions(500000); }
 
 /* Making a communicator does not connect ranks 0 and 3. So their first message is queued, and names
  * the communicator. Each is packed, and near the eager limit of 12400 bytes. */
