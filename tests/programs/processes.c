@@ -3,6 +3,8 @@
 #include "cases.h"
 
 #include <signal.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 
 enum { LARGE_BYTES = 100000 };
 
@@ -107,9 +109,20 @@ CASE(connecting_child) {
 }
 
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+static bool has_opened_session;
+
+/* PMIx 5's server answers a client's finalize, and only then notes it. If it sees the socket close
+ * in between, it leaves the client out of every later fence. No BTL runs between the answer and
+ * this call, so the program gives the server time. */
+int shutdown(int socket, int how) {
+    if (has_opened_session) usleep(100000);
+    return syscall(SYS_shutdown, socket, how);
+}
+
 MPI_Comm open_session(MPI_Session *session) {
     MPI_Group group;
     MPI_Comm all;
+    has_opened_session = true;
     MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, session);
     MPI_Group_from_session_pset(*session, "mpi://WORLD", &group);
     MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
