@@ -33,18 +33,21 @@ pub fn restarts() -> u32 {
 }
 
 /// A shared lock on a byte of the job's directory, held from the fence until the transport stops,
-/// which is after the process has left PMIx. To wait for it adds no hang: the next fence waits for
-/// more. Closing the file releases it, as does the process's death, and a child inherits none.
+/// which is after the process has left PMIx. Closing the directory releases it, as does the
+/// process's death, and a child inherits none. Open MPI removes a directory that it made itself,
+/// so this works only where the launcher gives one, as `mpirun` does.
 pub struct SessionLock(File);
 
 impl SessionLock {
-    /// Waits until no other process has it. None where it is not needed, or there is no directory.
+    /// A restart waits until no other process has it, as its fence would. A first start must not:
+    /// a rank's child has the rank's name, and two singletons may have one job id.
     pub fn await_release() -> Option<Self> {
         // SAFETY: the runtime is up during init, and the result is null or its text.
         let directory = unsafe { sys::copy_text(sys::glue_job_directory()) };
-        let this = Self(File::open(directory.filter(|_| applies())?).ok()?);
+        let is_needed = applies() && report::own_process().ranks_on_host > 1;
+        let this = Self(File::open(directory.filter(|_| is_needed)?).ok()?);
         // A directory takes no write lock, so there is no call that waits.
-        while this.is_held_by_another() {
+        while restarts() > 0 && this.is_held_by_another() {
             thread::sleep(PAUSE);
         }
         Some(this)

@@ -1,5 +1,7 @@
 //! Open MPI 5.0 and 6.0 from the same source, and a plug-in that was built for another series.
 
+use bed::Job;
+
 use crate::messages::every_case;
 use crate::one_sided::{ATOMICS, WINDOWS, scale};
 use crate::stage::{
@@ -55,14 +57,21 @@ fn a_session_may_begin_before_a_peers_has_ended(on: On) {
     }
 }
 
-/// Some ranks are then in `add_procs` before others have started the plug-in.
 #[test]
-fn no_rank_waits_for_a_session_of_others_to_end_under_an_asynchronous_modex() {
-    let late = r#"[ "$OMPI_COMM_WORLD_RANK" = 0 ] && sleep 1; exec "$@""#;
-    for cases in on_5_and_later("count=1 sessions") {
-        let cases = cases.mca("pmix_base_async_modex", 1);
-        cases.with(|job| job.through(["sh", "-c", late, "sh"])).pass(On::Adapter);
-    }
+fn a_session_that_begins_with_no_fence_waits_for_nobody() {
+    let settings =
+        [("pmix_base_async_modex", "1"), ("pmix_base_collect_data", "0"), ("async_mpi_init", "1")];
+    // On the command line, the launcher would take the first two for PMIx's own.
+    let set = |job: Job, (name, value)| job.env(&format!("OMPI_MCA_{name}"), value);
+    let cases = Cases::under(&DEBIAN_13_MPI, "one_rank_opens_a_second_session");
+    let summary = cases.with(|job| settings.into_iter().fold(job, set)).summary(On::Adapter);
+    assert_eq!(summary.ranks.len(), 1 + 2);
+}
+
+#[test]
+fn a_rank_may_wait_for_a_child_that_is_an_mpi_program() {
+    let summary = Cases::under(&DEBIAN_13_MPI, "run_an_mpi_program").summary(On::Adapter);
+    assert_eq!(summary.ranks.len(), 2 + 2);
 }
 
 #[test]

@@ -3,8 +3,10 @@
 #include "cases.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 enum { LARGE_BYTES = 100000 };
 
@@ -109,20 +111,20 @@ CASE(connecting_child) {
 }
 
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
-static bool has_opened_session;
+static bool may_fence_again;
 
 /* PMIx 5's server answers a client's finalize, and only then notes it. If it sees the socket close
  * in between, it leaves the client out of every later fence. No BTL runs between the answer and
  * this call, so the program gives the server time. */
 int shutdown(int socket, int how) {
-    if (has_opened_session) usleep(100000);
+    if (may_fence_again) usleep(100000);
     return syscall(SYS_shutdown, socket, how);
 }
 
 MPI_Comm open_session(MPI_Session *session) {
     MPI_Group group;
     MPI_Comm all;
-    has_opened_session = true;
+    may_fence_again = true;
     MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, session);
     MPI_Group_from_session_pset(*session, "mpi://WORLD", &group);
     MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &all);
@@ -150,6 +152,36 @@ CASE_OF_KIND(sessions, BEFORE_INIT) { open_sessions(0); }
 
 /* Each rank in turn is still in one session when the others open the next. */
 CASE_OF_KIND(sessions_with_a_late_rank, BEFORE_INIT) { open_sessions(500000); }
+
+/* Rank 0 stays in its first session until rank 1 has opened its second. This needs a start with no
+ * fence. */
+CASE_OF_KIND(one_rank_opens_a_second_session, BEFORE_INIT) {
+    MPI_Session session;
+    MPI_Comm all = open_session(&session);
+    MPI_Barrier(all);
+    MPI_Comm_free(&all);
+    if (job.rank == 1) {
+        MPI_Session_finalize(&session);
+        MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+        signal_outside_mpi("reopened");
+    } else {
+        await_outside_mpi("reopened", 1);
+    }
+    MPI_Session_finalize(&session);
+}
+
+/* The child has its parent's name in the job. */
+CASE(run_an_mpi_program) {
+    int status;
+    pid_t child = fork();
+    if (child == 0) _exit(execl(job.program, job.program, "start_and_stop", (char *)NULL));
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+CASE_OF_KIND(start_and_stop, ENDS_THE_JOB) {
+    may_fence_again = true;
+    CHECK(freopen("/dev/null", "w", stdout) != NULL);
+}
 
 /* Making a communicator does not connect ranks 0 and 3. So their first message is queued, and names
  * the communicator. Each is packed, and near the eager limit of 12400 bytes. */
